@@ -14,7 +14,6 @@ import torch
 import torch.distributed as dist
 
 from lightning_distinit import placement, report, threads
-from lightning_distinit.connect.arrival import Arrival, arrive
 from lightning_distinit.ending import guard, teardown
 from lightning_distinit.errors import LaunchError
 from lightning_distinit.gpu import identity, l2, nccl
@@ -22,6 +21,7 @@ from lightning_distinit.launch import Launch, publishing
 from lightning_distinit.launch.request import Request
 from lightning_distinit.options import Options
 from lightning_distinit.ranges import format_ranges, parse_ranges
+from lightning_distinit.rendezvous.arrival import Arrival, arrive
 
 DEFAULT_TIMEOUT = timedelta(minutes=30)
 _log = logging.getLogger("lightning_distinit")
@@ -155,7 +155,10 @@ def _destroy_at_exit(started: Started, timeout: timedelta | None) -> None:
 def _settle(wish: Wish, arrival: Arrival, device: torch.device) -> report.Report:
     """Take this rank's cores, and only then make the CUDA context, whose threads and buffers follow them."""
     launch, seating, options = arrival.launch, arrival.seating, wish.options
-    seats = [placement.Seat(rank, pci, parse_ranges(cpus, "CPUs")) for rank, pci, cpus in seating.neighbours]
+    seats = [
+        placement.RankResources(rank, pci, parse_ranges(cpus, "CPUs"))
+        for rank, pci, cpus in seating.neighbours
+    ]
     try:
         placed = placement.place(options.affinity, seats, seating.own_seat, launcher=launch.launcher)
     except ValueError as error:

@@ -7,11 +7,11 @@ from dataclasses import replace
 
 from lightning_distinit import runtime, upstream
 from lightning_distinit.adapters import trees
-from lightning_distinit.connect.address import free_port
-from lightning_distinit.connect.arrival import arrive
 from lightning_distinit.errors import LaunchError
 from lightning_distinit.launch import Launch, current_launch, exports, publishing
 from lightning_distinit.launch.request import Request, check_stock_sizes, check_unlaunched, unused_allocation
+from lightning_distinit.rendezvous.address import free_port
+from lightning_distinit.rendezvous.arrival import arrive
 
 _log = logging.getLogger("lightning_distinit")
 

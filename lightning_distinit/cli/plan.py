@@ -33,14 +33,14 @@ def register(add_parser: Callable[..., argparse.ArgumentParser]) -> None:
 def _run(options: argparse.Namespace) -> None:
     from lightning_distinit.placement.advice import advise
     from lightning_distinit.placement.drawing import draw_plan
-    from lightning_distinit.placement.planner import Seat, plan
+    from lightning_distinit.placement.planner import RankResources, plan
 
     machine, allowed = chosen_machine(options)
     if options.cpus is not None:
         allowed = _allowed(options.cpus, machine.cpus)
     gpus = _rank_gpus(options.gpus, options.ranks, [gpu.pci for gpu in machine.gpus])
     _check_size(len(gpus), len(allowed))
-    seats = [Seat(rank, gpu, allowed) for rank, gpu in enumerate(gpus)]
+    seats = [RankResources(rank, gpu, allowed) for rank, gpu in enumerate(gpus)]
     shares = plan(machine, seats, options.affinity)
     if options.json:
         ranks = [

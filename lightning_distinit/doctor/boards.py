@@ -14,8 +14,6 @@ from itertools import islice
 
 from torch.distributed import PrefixStore, Store, TCPStore
 
-from lightning_distinit.connect import arrival
-from lightning_distinit.connect.store import Door, is_hosted_by_agent
 from lightning_distinit.doctor.chart import Chart
 from lightning_distinit.doctor.records import Record
 from lightning_distinit.errors import LaunchError
@@ -24,6 +22,8 @@ from lightning_distinit.launch.hostlist import HostList
 from lightning_distinit.launch.ports import port_for_name
 from lightning_distinit.launch.process import inspect_process
 from lightning_distinit.launch.record import LOOPBACK
+from lightning_distinit.rendezvous import arrival
+from lightning_distinit.rendezvous.store import Door, is_hosted_by_agent
 
 _SECONDS_UNTIL_SILENT = 2.0
 _DESK_HOSTS = 3

@@ -9,7 +9,6 @@ import torch.distributed as dist
 
 from lightning_distinit import runtime
 from lightning_distinit.adapters import script
-from lightning_distinit.connect import arrival
 from lightning_distinit.doctor.chart import Chart
 from lightning_distinit.doctor.probes import address, collectives, compute, host, seat
 from lightning_distinit.doctor.probes.nccl_log import NcclLog
@@ -17,6 +16,7 @@ from lightning_distinit.ending import guard, teardown
 from lightning_distinit.gpu import identity
 from lightning_distinit.launch import Launch
 from lightning_distinit.options import Options
+from lightning_distinit.rendezvous import arrival
 
 
 def examine(launch: Launch, chart: Chart, log: NcclLog, seconds: float) -> None:

@@ -8,11 +8,11 @@ import sys
 import time
 from dataclasses import asdict, replace
 
-from lightning_distinit.connect.address import free_port
 from lightning_distinit.doctor import rank
 from lightning_distinit.launch import Launch, publishing
 from lightning_distinit.launch.record import LOOPBACK
 from lightning_distinit.launch.request import unused_allocation
+from lightning_distinit.rendezvous.address import free_port
 
 _BOOT = """import json, sys
 sys.path[:], *arguments = json.load(sys.stdin)

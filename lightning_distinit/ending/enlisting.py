@@ -9,11 +9,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from lightning_distinit.connect.arrival import Exchange
-from lightning_distinit.connect.spawning import start_helper
 from lightning_distinit.ending.helpers.wire import Line, keep_alive
 from lightning_distinit.launch import Launch
 from lightning_distinit.launch.record import LOOPBACK
+from lightning_distinit.rendezvous.arrival import Exchange
+from lightning_distinit.rendezvous.spawning import start_helper
 
 _SECONDS_TO_START = 30.0
 # The fork makes the helper nobody's child, so the user's os.wait() and clean-up of children don't meet it.

@@ -18,7 +18,6 @@ from types import TracebackType
 from typing import Any, NoReturn
 
 from lightning_distinit import upstream
-from lightning_distinit.connect.arrival import Exchange
 from lightning_distinit.ending import exit_status, symptoms, workers
 from lightning_distinit.ending.enlisting import Channels, enlist
 from lightning_distinit.ending.helpers.referee import SECONDS_TO_RAISE_TOGETHER, STOPPED_STATUS
@@ -27,6 +26,7 @@ from lightning_distinit.ending.helpers.wire import Message
 from lightning_distinit.ending.signals import Signals, unblock_after_fork
 from lightning_distinit.ending.stopping import Agreement, Stop
 from lightning_distinit.launch import Launch
+from lightning_distinit.rendezvous.arrival import Exchange
 
 _log = logging.getLogger("lightning_distinit")
 _BEAT = 0.25

@@ -5,15 +5,13 @@ from dataclasses import replace
 from typing import Protocol
 
 from lightning_distinit.errors import LaunchError
-from lightning_distinit.launch import (
+from lightning_distinit.launch import exports, nesting, platforms
+from lightning_distinit.launch.launchers import (
     deepspeed,
-    exports,
     flux,
     hydra,
     mvapich,
-    nesting,
     openmpi,
-    platforms,
     ray,
     slurm,
     torchrun,

@@ -4,8 +4,8 @@ from dataclasses import replace
 from typing import Protocol
 
 from lightning_distinit.errors import LaunchError
-from lightning_distinit.launch import azureml, kubeflow, sagemaker, skypilot, torchrun, vertex
 from lightning_distinit.launch.cluster import Cluster
+from lightning_distinit.launch.launchers import azureml, kubeflow, sagemaker, skypilot, torchrun, vertex
 from lightning_distinit.launch.record import LOOPBACK, Launch
 from lightning_distinit.launch.variables import Variables
 

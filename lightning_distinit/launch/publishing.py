@@ -5,8 +5,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 
-from lightning_distinit.launch import current_variables, exports, torchrun
+from lightning_distinit.launch import current_variables, exports
 from lightning_distinit.launch.detection import detect, is_helper_of_rank
+from lightning_distinit.launch.launchers import torchrun
 from lightning_distinit.launch.process import inspect_process, own_identity
 from lightning_distinit.launch.record import Launch
 

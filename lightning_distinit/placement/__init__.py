@@ -10,13 +10,13 @@ from lightning_distinit.placement.affinity import Affinity, check_affinity
 from lightning_distinit.placement.cpus import allowed_cpus
 from lightning_distinit.placement.gloo import calm_gloo
 from lightning_distinit.placement.loader import prepare_loader, worker_cpus
-from lightning_distinit.placement.planner import Seat
+from lightning_distinit.placement.planner import RankResources
 from lightning_distinit.placement.process import Placed, place, release
 
 __all__ = [
     "Affinity",
     "Placed",
-    "Seat",
+    "RankResources",
     "allowed_cpus",
     "calm_gloo",
     "check_affinity",

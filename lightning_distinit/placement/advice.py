@@ -6,7 +6,7 @@ The words name no single rank's view, so all ranks of a machine give the same on
 from collections.abc import Sequence
 
 from lightning_distinit.placement.machine import Machine
-from lightning_distinit.placement.planner import Seat, Share
+from lightning_distinit.placement.planner import CpuBinding, RankResources
 
 UNKNOWN_GPUS = (
     "Neither sysfs nor NVML says which CPUs are next to this job's GPUs, so the allowed cores were "
@@ -21,7 +21,9 @@ _UNBIND_MPI = "Start mpirun with --bind-to none."
 _LOPSIDED = 4
 
 
-def advise(machine: Machine, seats: Sequence[Seat], shares: Sequence[Share], launcher: str) -> list[str]:
+def advise(
+    machine: Machine, seats: Sequence[RankResources], shares: Sequence[CpuBinding], launcher: str
+) -> list[str]:
     """At most one notice: the first cause that applies, since its fix usually ends the others too."""
     allowed = [machine.cores_of(cpus) for cpus in {seat.allowed for seat in seats}]
     on_gpus = any(seat.gpu is not None for seat in seats)

@@ -6,7 +6,7 @@ from string import ascii_letters, digits
 
 from lightning_distinit.errors import shorten
 from lightning_distinit.placement.machine import Core, Machine
-from lightning_distinit.placement.planner import Seat, Share
+from lightning_distinit.placement.planner import CpuBinding, RankResources
 from lightning_distinit.ranges import format_ranges
 
 _RANK_MARKS = digits + ascii_letters
@@ -35,7 +35,7 @@ def draw_machine(machine: Machine, allowed: frozenset[int]) -> str:
     return "\n".join([*_picture(machine, mark, "oe:"), *table])
 
 
-def draw_plan(machine: Machine, seats: Sequence[Seat], shares: Sequence[Share]) -> str:
+def draw_plan(machine: Machine, seats: Sequence[RankResources], shares: Sequence[CpuBinding]) -> str:
     allowed = frozenset().union(*{seat.allowed for seat in seats})
     marks: dict[Core, str] = {}
     rows = []

@@ -18,7 +18,7 @@ _NOBODY = -1
 
 
 @dataclass(frozen=True)
-class Seat:
+class RankResources:
     """What a rank tells the others on its machine."""
 
     local_rank: int
@@ -27,14 +27,14 @@ class Seat:
 
 
 @dataclass(frozen=True)
-class Share:
+class CpuBinding:
     cpus: frozenset[int]
     numa: tuple[int, ...]
 
 
 def plan(
-    machine: Machine, seats: Sequence[Seat], affinity: str | Sequence[Sequence[int]] = "exclusive"
-) -> list[Share]:
+    machine: Machine, seats: Sequence[RankResources], affinity: str | Sequence[Sequence[int]] = "exclusive"
+) -> list[CpuBinding]:
     """Each seat's share. Every seat must allow some of the machine's CPUs, and no others."""
     if not isinstance(affinity, str):
         cpus = explicit_cpus(seats, affinity)
@@ -43,12 +43,12 @@ def plan(
     else:
         cpus = _exclusive(machine, seats)
     return [
-        Share(own, _memory_nodes(machine, machine.gpu(seat.gpu), own))
+        CpuBinding(own, _memory_nodes(machine, machine.gpu(seat.gpu), own))
         for seat, own in zip(seats, cpus, strict=True)
     ]
 
 
-def explicit_cpus(seats: Sequence[Seat], sets: Sequence[Sequence[int]]) -> list[frozenset[int]]:
+def explicit_cpus(seats: Sequence[RankResources], sets: Sequence[Sequence[int]]) -> list[frozenset[int]]:
     """The user's CPUs for each seat. All seats are checked, so that all ranks stop with the same error."""
     needed = max(seat.local_rank for seat in seats) + 1
     if len(sets) < needed:
@@ -66,7 +66,7 @@ def explicit_cpus(seats: Sequence[Seat], sets: Sequence[Sequence[int]]) -> list[
     return [frozenset(sets[seat.local_rank]) for seat in seats]
 
 
-def thread_count(machine: Machine, shares: Sequence[Share], index: int, quota: float | None) -> int:
+def thread_count(machine: Machine, shares: Sequence[CpuBinding], index: int, quota: float | None) -> int:
     """A rank's physical cores, counting a shared one in part, within its part of a quota of CPU time."""
     users = Counter(core for share in shares for core in machine.cores_of(share.cpus))
     cores = math.floor(sum(Fraction(1, users[core]) for core in machine.cores_of(shares[index].cpus)))
@@ -74,19 +74,19 @@ def thread_count(machine: Machine, shares: Sequence[Share], index: int, quota: f
 
 
 def loader_cpus(
-    machine: Machine, shares: Sequence[Share], index: int, allowed: frozenset[int]
+    machine: Machine, shares: Sequence[CpuBinding], index: int, allowed: frozenset[int]
 ) -> frozenset[int]:
     """A rank's own CPUs, and the allowed ones on cores where no other rank runs."""
     others = machine.cores_of(cpu for at, share in enumerate(shares) if at != index for cpu in share.cpus)
     return shares[index].cpus | allowed.difference(*(machine.layout[core].cpus for core in others))
 
 
-def _nearest(machine: Machine, seat: Seat) -> frozenset[int]:
+def _nearest(machine: Machine, seat: RankResources) -> frozenset[int]:
     gpu = machine.gpu(seat.gpu)
     return seat.allowed & machine.local_cpus(gpu) or seat.allowed & machine.socket_cpus(gpu) or seat.allowed
 
 
-def _is_alone_anywhere(machine: Machine, seats: Sequence[Seat]) -> bool:
+def _is_alone_anywhere(machine: Machine, seats: Sequence[RankResources]) -> bool:
     """Whether a lone rank is equally near to all its CPUs, so that taking some away could only slow it."""
     return len(seats) == 1 and seats[0].allowed <= machine.local_cpus(machine.gpu(seats[0].gpu))
 
@@ -97,7 +97,7 @@ def _memory_nodes(machine: Machine, gpu: Gpu | None, cpus: frozenset[int]) -> tu
     return (gpu.numa,) if gpu and gpu.numa in nodes else nodes
 
 
-def _exclusive(machine: Machine, seats: Sequence[Seat]) -> list[frozenset[int]]:
+def _exclusive(machine: Machine, seats: Sequence[RankResources]) -> list[frozenset[int]]:
     @cache
     def bits(cpus: frozenset[int]) -> int:
         return as_bits(machine.cores_of(cpus))

@@ -10,7 +10,14 @@ from lightning_distinit.placement.advice import advise
 from lightning_distinit.placement.affinity import Affinity, check_affinity
 from lightning_distinit.placement.discovery import discover
 from lightning_distinit.placement.machine import Machine
-from lightning_distinit.placement.planner import Seat, Share, explicit_cpus, loader_cpus, plan, thread_count
+from lightning_distinit.placement.planner import (
+    CpuBinding,
+    RankResources,
+    explicit_cpus,
+    loader_cpus,
+    plan,
+    thread_count,
+)
 from lightning_distinit.placement.quota import cpu_quota
 
 
@@ -22,7 +29,7 @@ class Placed:
     notices: tuple[str, ...] = ()  #: Equal on all ranks with the same trouble.
 
 
-def place(affinity: Affinity, seats: Sequence[Seat], index: int, *, launcher: str) -> Placed:
+def place(affinity: Affinity, seats: Sequence[RankResources], index: int, *, launcher: str) -> Placed:
     """Bind this process, which has ``seats[index]``. Every rank of the machine passes the same seats.
 
     Only a wrong ``affinity`` raises. Any other trouble leaves the process where it is, with a notice.
@@ -54,7 +61,9 @@ def release(*, from_openmp: bool = True) -> None:
         memory.reset()
 
 
-def _place(choice: str | Sequence[Sequence[int]], seats: Sequence[Seat], index: int, launcher: str) -> Placed:
+def _place(
+    choice: str | Sequence[Sequence[int]], seats: Sequence[RankResources], index: int, launcher: str
+) -> Placed:
     allowed = frozenset().union(*(seat.allowed for seat in seats))
     machine = discover(allowed, {seat.gpu for seat in seats if seat.gpu})
     shares = plan(machine, seats, choice)
@@ -80,7 +89,7 @@ def _mpi_binding_is_off() -> bool:
     return any(os.environ.get(name) == "none" for name in names)
 
 
-def _prefer_memory(machine: Machine, share: Share) -> tuple[tuple[int, ...], list[str]]:
+def _prefer_memory(machine: Machine, share: CpuBinding) -> tuple[tuple[int, ...], list[str]]:
     everywhere = machine.nodes_of(machine.cpus)
     by_default = machine.nodes_of(share.cpus)
     try:

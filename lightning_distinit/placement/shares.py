@@ -10,7 +10,7 @@ from itertools import cycle
 from operator import or_
 from typing import NamedTuple
 
-from lightning_distinit.placement.ledger import Ledger, into_pools
+from lightning_distinit.placement.allocator import CoreAllocator, into_pools
 from lightning_distinit.placement.machine import Core
 from lightning_distinit.placement.packing import pack
 
@@ -69,7 +69,7 @@ def _exclusive(layout: Sequence[Core], claims: Mapping[int, Claim]) -> Iterator[
     pools = into_pools(_union(reach.values()), [*kinds, *(cut for tier in tiers for cut in tier.values())])
 
     # One core each comes before all else, and its kind counts towards the rank's share of that kind.
-    first, one_each = Ledger(pools), dict.fromkeys(claims, 1)
+    first, one_each = CoreAllocator(pools), dict.fromkeys(claims, 1)
     for tier in tiers:
         for faster in range(1, len(kinds) + 1):
             first.fill({rank: cores & _union(kinds[:faster]) for rank, cores in tier.items()}, one_each)
@@ -87,7 +87,7 @@ def _exclusive(layout: Sequence[Core], claims: Mapping[int, Claim]) -> Iterator[
         order = {rank: (totals[rank], rank in short, claim.ranks) for rank, claim in claims.items()}
         counts = _fair_counts(own, reach, started, floors, order)
         totals += counts
-        ledger = Ledger(own)
+        ledger = CoreAllocator(own)
         for tier in tiers:
             ledger.fill(tier, counts)
         for pool, holders in ledger.holders.items():
@@ -126,7 +126,7 @@ def _fair_counts(
     order: Mapping[int, tuple[int, ...]],
 ) -> Counter[int]:
     """Level shares of one kind. Floors are filled first, and odd cores go out by ``order``."""
-    ledger = Ledger(pools)
+    ledger = CoreAllocator(pools)
     ledger.fill(reach, started)
     ledger.fill(reach, turn=lambda rank, count: (count >= floors[rank], count, *order[rank]))
     return ledger.counts
@@ -134,7 +134,7 @@ def _fair_counts(
 
 def _outnumbering(reach: Mapping[int, int]) -> set[int]:
     """The ranks that, with their rivals, are more than the cores in their reach."""
-    ledger = Ledger(into_pools(_union(reach.values()), reach.values()))
+    ledger = CoreAllocator(into_pools(_union(reach.values()), reach.values()))
     return ledger.fill(reach, dict.fromkeys(reach, 1))
 
 

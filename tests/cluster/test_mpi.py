@@ -68,7 +68,7 @@ def test_a_rank_works_on_after_its_neighbour_has_left(cluster, launcher, leaving
 
 ASKING_HYDRA = """
 import os
-from lightning_distinit.connect import pmi
+from lightning_distinit.rendezvous import pmi
 print(pmi.ask(int(os.environ["PMI_RANK"]), 60, is_hydra=True)[0][0])
 """
 

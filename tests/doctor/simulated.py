@@ -6,7 +6,7 @@ from functools import cache
 
 from lightning_distinit.doctor.records import Record
 from lightning_distinit.placement.machine_file import read_machine, to_json
-from lightning_distinit.placement.planner import Seat, plan
+from lightning_distinit.placement.planner import RankResources, plan
 from lightning_distinit.ranges import format_ranges
 from tests.support.processes import ROOT
 
@@ -21,7 +21,9 @@ def server(name):
 @cache
 def _places(name):
     machine = server(name)
-    shares = plan(machine, [Seat(rank, gpu.pci, machine.cpus) for rank, gpu in enumerate(machine.gpus)])
+    shares = plan(
+        machine, [RankResources(rank, gpu.pci, machine.cpus) for rank, gpu in enumerate(machine.gpus)]
+    )
     return [
         {
             "local_rank": local_rank,

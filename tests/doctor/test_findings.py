@@ -7,7 +7,7 @@ import pytest
 from lightning_distinit.doctor.diagnosis import diagnose
 from lightning_distinit.doctor.records import Record
 from lightning_distinit.placement.advice import advise
-from lightning_distinit.placement.planner import Seat, plan
+from lightning_distinit.placement.planner import RankResources, plan
 from tests.doctor.simulated import changed, healthy, server
 from tests.support.processes import ROOT
 
@@ -136,7 +136,7 @@ def test_a_cpu_rank_is_slow_only_by_a_clear_margin(first, second, by_cpu_time, i
 )
 def test_what_the_runtime_says_too_is_said_once(launcher, cpus, changes, name):
     machine = server("dgx-a100")
-    seats = [Seat(0, machine.gpus[0].pci, frozenset(cpus))]
+    seats = [RankResources(0, machine.gpus[0].pci, frozenset(cpus))]
     notices = advise(machine, seats, plan(machine, seats), launcher)
     assert found(changed(JOB, [0], notices=notices)) == [("start-up", "warning", [0])]
     assert found(changed(JOB, [0], notices=notices, **changes)) == [(name, "warning", [0])]

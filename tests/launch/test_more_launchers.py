@@ -5,12 +5,12 @@ import threading
 
 import pytest
 
-from lightning_distinit.connect import address
-from lightning_distinit.connect.address import complete
 from lightning_distinit.errors import LaunchError
 from lightning_distinit.launch import detect
 from lightning_distinit.launch.process import Ancestor, Process, Task
 from lightning_distinit.launch.request import own_gpus
+from lightning_distinit.rendezvous import address
+from lightning_distinit.rendezvous.address import complete
 from tests.launch import recordings
 
 

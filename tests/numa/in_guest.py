@@ -15,7 +15,7 @@ import traceback
 from pathlib import Path
 
 from lightning_distinit.cli import main
-from lightning_distinit.placement import Seat, allowed_cpus, place, release
+from lightning_distinit.placement import RankResources, allowed_cpus, place, release
 from lightning_distinit.placement.loader import worker_cpus
 
 GPUS = ["0000:21:00.0", "0000:41:00.0", "0000:61:00.0", "0000:81:00.0"]
@@ -72,7 +72,9 @@ def rank(gpus, index, affinity="exclusive", cgroup=None, inside="", mebibytes=2,
         before()
     for _ in range(3):
         threading.Thread(target=threading.Event().wait, daemon=True).start()
-    seats = [Seat(at, None if gpu is None else GPUS[gpu], allowed_cpus()) for at, gpu in enumerate(gpus)]
+    seats = [
+        RankResources(at, None if gpu is None else GPUS[gpu], allowed_cpus()) for at, gpu in enumerate(gpus)
+    ]
     placed = place(affinity, seats, index, launcher="slurm")
     seen = {
         "cpus": sorted(placed.cpus),

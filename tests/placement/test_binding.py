@@ -17,7 +17,7 @@ BOTH = frozenset({A, B})
 if __name__ == "__main__":
     os.sched_setaffinity(0, BOTH)
 
-from lightning_distinit.placement import Placed, Seat, allowed_cpus, place, prepare_loader, release
+from lightning_distinit.placement import Placed, RankResources, allowed_cpus, place, prepare_loader, release
 
 def masks():
     return {frozenset(os.sched_getaffinity(int(thread))) for thread in os.listdir("/proc/self/task")}
@@ -32,7 +32,7 @@ def start_thread():
     return thread.native_id
 
 def take(affinity, index, ranks=2, gpu=None):
-    seats = [Seat(rank, gpu, allowed_cpus()) for rank in range(ranks)]
+    seats = [RankResources(rank, gpu, allowed_cpus()) for rank in range(ranks)]
     return place(affinity, seats, index, launcher="none")
 """
 
@@ -112,7 +112,7 @@ def test_a_gpu_that_cannot_be_found_gets_one_notice_and_a_share_all_the_same(run
 
 def test_a_mask_that_the_kernel_refuses_is_a_notice(run):
     run("""
-        placed = place("exclusive", [Seat(0, None, frozenset({16000}))], 0, launcher="none")
+        placed = place("exclusive", [RankResources(0, None, frozenset({16000}))], 0, launcher="none")
         assert (placed.cpus, placed.threads) == (BOTH, None) and masks() == {BOTH}
         assert "Could not bind" in placed.notices[0] and "affinity=None" in placed.notices[0]
     """)
@@ -129,7 +129,7 @@ def test_off_linux_nothing_happens_and_nothing_is_said(run):
 def test_open_mpis_one_core_gets_a_warning_unless_its_binding_is_off(run):
     run("""
         os.sched_setaffinity(0, {B})
-        seats = [Seat(0, None, frozenset({A})), Seat(1, None, allowed_cpus())]
+        seats = [RankResources(0, None, frozenset({A})), RankResources(1, None, allowed_cpus())]
         placed = place("exclusive", seats, 1, launcher="openmpi")
         assert placed.cpus == {B} and "--bind-to none" in placed.notices[0]
         os.environ["OMPI_MCA_hwloc_base_binding_policy"] = "none"

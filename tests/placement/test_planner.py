@@ -7,7 +7,7 @@ import pytest
 
 from lightning_distinit.placement.advice import advise
 from lightning_distinit.placement.machine_file import read_machine
-from lightning_distinit.placement.planner import Seat, loader_cpus, plan, thread_count
+from lightning_distinit.placement.planner import RankResources, loader_cpus, plan, thread_count
 from tests.placement import machines
 from tests.placement.machines import RECORDED, add_gpu, all_cpus, build, cpu_set, path_of
 from tests.placement.rules import broken_rules
@@ -30,7 +30,7 @@ def seats_for(machine, gpus, allowed=None):
     """``allowed`` is one set for all ranks, or a list with one for each."""
     masks = allowed if isinstance(allowed, list) else [allowed or machine.cpus] * len(gpus)
     return [
-        Seat(rank, None if gpu is None else machine.gpus[gpu].pci, frozenset(mask))
+        RankResources(rank, None if gpu is None else machine.gpus[gpu].pci, frozenset(mask))
         for rank, (gpu, mask) in enumerate(zip(gpus, masks, strict=True))
     ]
 

@@ -7,13 +7,13 @@ import time
 from pathlib import Path
 
 from lightning_distinit.placement.machine_file import read_machine
-from lightning_distinit.placement.planner import Seat, plan
+from lightning_distinit.placement.planner import RankResources, plan
 from tests.placement.machines import add_gpu, build
 
 
 def milliseconds(path):
     machine = read_machine(path)  # A new one each time, as a machine keeps what it has worked out.
-    seats = [Seat(rank, gpu.pci, machine.cpus) for rank, gpu in enumerate(machine.gpus)]
+    seats = [RankResources(rank, gpu.pci, machine.cpus) for rank, gpu in enumerate(machine.gpus)]
     start = time.perf_counter()
     plan(machine, seats)
     return (time.perf_counter() - start) * 1000

@@ -8,7 +8,7 @@ from lightning_distinit.doctor.records import Record
 from lightning_distinit.doctor.wording import machines
 from lightning_distinit.placement.machine import Machine
 from lightning_distinit.placement.machine_file import from_json
-from lightning_distinit.placement.planner import Seat, Share
+from lightning_distinit.placement.planner import CpuBinding, RankResources
 from lightning_distinit.ranges import parse_ranges
 
 
@@ -16,8 +16,8 @@ from lightning_distinit.ranges import parse_ranges
 class Kind:
     nodes: Sequence[Sequence[Record]]
     machine: Machine
-    seats: Sequence[Seat]
-    shares: Sequence[Share]
+    seats: Sequence[RankResources]
+    shares: Sequence[CpuBinding]
 
     @property
     def records(self) -> list[Record]:
@@ -36,7 +36,9 @@ def kinds_of(records: Sequence[Record]) -> list[Kind]:
         node = nodes[0]
         with suppress(ValueError):  # No machine file came from there, or one that this release can't read.
             machine = from_json(node[0].machine)
-            seats = [Seat(at, r.gpu_pci, parse_ranges(r.allowed, "CPUs")) for at, r in enumerate(node)]
-            shares = [Share(parse_ranges(r.cpus, "CPUs") & machine.cpus, tuple(r.numa)) for r in node]
+            seats = [
+                RankResources(at, r.gpu_pci, parse_ranges(r.allowed, "CPUs")) for at, r in enumerate(node)
+            ]
+            shares = [CpuBinding(parse_ranges(r.cpus, "CPUs") & machine.cpus, tuple(r.numa)) for r in node]
             kinds.append(Kind(nodes, machine, seats, shares))
     return kinds

@@ -8,9 +8,9 @@ import sys
 from contextlib import suppress
 from pathlib import Path
 
-from lightning_distinit.connect.clock import ticks
-from lightning_distinit.connect.spawning import start_helper
 from lightning_distinit.launch.process import read_ancestors
+from lightning_distinit.rendezvous.clock import ticks
+from lightning_distinit.rendezvous.spawning import start_helper
 
 _KEY = "distinit-hosts"
 

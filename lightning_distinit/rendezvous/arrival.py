@@ -11,13 +11,13 @@ from typing import Any
 
 import torch.distributed as dist
 
-from lightning_distinit.connect import address
-from lightning_distinit.connect.meeting import Meeting
-from lightning_distinit.connect.roster import Card, Seating, seat
-from lightning_distinit.connect.store import Venue
 from lightning_distinit.errors import LaunchError
 from lightning_distinit.launch import Launch
 from lightning_distinit.launch.request import Request
+from lightning_distinit.rendezvous import address
+from lightning_distinit.rendezvous.meeting import Meeting
+from lightning_distinit.rendezvous.roster import Card, Seating, seat
+from lightning_distinit.rendezvous.store import Venue
 
 Exchange = Callable[[object, Callable[[list[Any]], Sequence[object]]], Any]
 _venue: Venue | None = (

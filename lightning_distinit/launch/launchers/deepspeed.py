@@ -1,6 +1,6 @@
 """DeepSpeed's own launcher. Its MPI and Slurm runners bypass it, and are read as MPI and Slurm."""
 
-from lightning_distinit.launch import torchrun
+from lightning_distinit.launch.launchers import torchrun
 from lightning_distinit.launch.process import Process
 from lightning_distinit.launch.record import Launch
 from lightning_distinit.launch.variables import Variables

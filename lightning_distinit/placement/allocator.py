@@ -17,7 +17,7 @@ def into_pools(cores: int, cuts: Iterable[int]) -> list[int]:
     return sorted(pools, key=lambda pool: pool & -pool)
 
 
-class Ledger:
+class CoreAllocator:
     def __init__(self, pools: Iterable[int]) -> None:
         #: For each pool, how many of its cores each rank holds.
         self.holders: dict[int, dict[int, int]] = {pool: {} for pool in pools}

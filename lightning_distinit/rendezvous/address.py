@@ -6,12 +6,12 @@ import sys
 from dataclasses import replace
 from importlib.util import find_spec
 
-from lightning_distinit.connect import pmi, pmix
 from lightning_distinit.errors import LaunchError
 from lightning_distinit.launch import Launch
 from lightning_distinit.launch.ports import port_for_name
 from lightning_distinit.launch.process import read_ancestors, read_proc
 from lightning_distinit.launch.record import LOOPBACK
+from lightning_distinit.rendezvous import pmi, pmix
 
 _FIX = "Set MASTER_ADDR to rank 0's host and MASTER_PORT to a free port, on every rank."
 _answers: dict[tuple[str, str], tuple[list[str], str]] = {}

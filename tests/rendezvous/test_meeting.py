@@ -8,10 +8,10 @@ from datetime import timedelta
 import pytest
 from torch.distributed import TCPStore
 
-from lightning_distinit.connect.arrival import arrive
 from lightning_distinit.launch import current_launch, detect
 from lightning_distinit.launch.process import Process
 from lightning_distinit.launch.request import Request
+from lightning_distinit.rendezvous.arrival import arrive
 from tests.support.forked import attempt, bare_ranks, slurm_ranks, values
 
 

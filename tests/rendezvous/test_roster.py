@@ -4,10 +4,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from lightning_distinit.connect.roster import Card, seat
 from lightning_distinit.errors import LaunchError
 from lightning_distinit.gpu.assignment import assign
 from lightning_distinit.launch import Launch
+from lightning_distinit.rendezvous.roster import Card, seat
 
 
 def seated(*cards, launcher="openmpi"):

@@ -8,11 +8,11 @@ from typing import Any
 
 from torch.distributed import PrefixStore, Store
 
-from lightning_distinit.connect.clock import ticks
-from lightning_distinit.connect.store import find_store, is_hosted_by_agent, open_store
 from lightning_distinit.errors import LaunchError, shorten
 from lightning_distinit.launch import Launch
 from lightning_distinit.ranges import format_ranges
+from lightning_distinit.rendezvous.clock import ticks
+from lightning_distinit.rendezvous.store import find_store, is_hosted_by_agent, open_store
 
 _SECONDS_TO_HEAR = 5.0
 _HINTS = {

@@ -12,12 +12,12 @@ from itertools import chain, islice
 import torch.distributed
 from torch.distributed import Store, TCPStore
 
-from lightning_distinit.connect.clock import ticks
 from lightning_distinit.errors import LaunchError, shorten
 from lightning_distinit.launch import Launch
 from lightning_distinit.launch.hostlist import HostList
 from lightning_distinit.launch.ports import with_spares
 from lightning_distinit.launch.record import LOOPBACK
+from lightning_distinit.rendezvous.clock import ticks
 
 _CONNECT_TIMEOUT = timedelta(seconds=30)
 _LOOK_ELSEWHERE_AFTER = 3.0

@@ -2,7 +2,7 @@
 
 import re
 
-from lightning_distinit.launch import torchrun
+from lightning_distinit.launch.launchers import torchrun
 from lightning_distinit.launch.process import Process
 from lightning_distinit.launch.record import Launch
 from lightning_distinit.launch.variables import Variables
