@@ -10,17 +10,17 @@ from typing import TYPE_CHECKING
 from lightning_distinit import registry as _registry
 
 if TYPE_CHECKING:
-    from lightning_distinit.adapters.lightning import (
+    from lightning_distinit.integrations.lightning import (
         AffinityDDPStrategy,
         AffinityFSDPStrategy,
         AffinityModelParallelStrategy,
         SlurmAutoEnv,
     )
-    from lightning_distinit.adapters.mixins import AffinityMixin
-    from lightning_distinit.adapters.plain import init, shutdown
-    from lightning_distinit.adapters.script import DistInfo
+    from lightning_distinit.integrations.strategy import AffinityMixin
+    from lightning_distinit.integrations.torch import init, shutdown
+    from lightning_distinit.integrations.script import DistInfo
     from lightning_distinit.errors import LaunchError
-    from lightning_distinit.gpu.streams import SideStream
+    from lightning_distinit.parallel.streams import SideStream
     from lightning_distinit.logs import configure_logging
     from lightning_distinit.parallel.collectives import all_gather, barrier, broadcast, gather
     from lightning_distinit.parallel.layout import Layout
@@ -28,6 +28,7 @@ if TYPE_CHECKING:
     from lightning_distinit.parallel.world import get_rank, get_world_size, is_distributed, is_main, main_only
     from lightning_distinit.placement.device import Device
 
+__version__ = "0.1.0"
 __all__ = [
     "AffinityDDPStrategy",
     "AffinityFSDPStrategy",
@@ -55,16 +56,16 @@ __all__ = [
 ]
 
 _HOMES = {
-    "AffinityDDPStrategy": "adapters.lightning",
-    "AffinityFSDPStrategy": "adapters.lightning",
-    "AffinityMixin": "adapters.mixins",
-    "AffinityModelParallelStrategy": "adapters.lightning",
+    "AffinityDDPStrategy": "integrations.lightning",
+    "AffinityFSDPStrategy": "integrations.lightning",
+    "AffinityMixin": "integrations.strategy",
+    "AffinityModelParallelStrategy": "integrations.lightning",
     "Device": "placement.device",
-    "DistInfo": "adapters.script",
+    "DistInfo": "integrations.script",
     "LaunchError": "errors",
     "Layout": "parallel.layout",
-    "SideStream": "gpu.streams",
-    "SlurmAutoEnv": "adapters.lightning",
+    "SideStream": "parallel.streams",
+    "SlurmAutoEnv": "integrations.lightning",
     "all_gather": "parallel.collectives",
     "barrier": "parallel.collectives",
     "broadcast": "parallel.collectives",
@@ -72,12 +73,12 @@ _HOMES = {
     "gather": "parallel.collectives",
     "get_rank": "parallel.world",
     "get_world_size": "parallel.world",
-    "init": "adapters.plain",
+    "init": "integrations.torch",
     "is_distributed": "parallel.world",
     "is_main": "parallel.world",
     "main_only": "parallel.world",
     "set_seed": "parallel.seeding",
-    "shutdown": "adapters.plain",
+    "shutdown": "integrations.torch",
 }
 
 

@@ -2,8 +2,8 @@
 
 from lightning.fabric.strategies import DDPStrategy, FSDPStrategy, ModelParallelStrategy
 
-from lightning_distinit.adapters.lightning import SlurmAutoEnv
-from lightning_distinit.adapters.mixins import FabricAffinityMixin as AffinityMixin
+from lightning_distinit.integrations.lightning import SlurmAutoEnv
+from lightning_distinit.integrations.strategy import FabricAffinityMixin as AffinityMixin
 
 __all__ = [
     "AffinityDDPStrategy",

@@ -9,11 +9,13 @@ from typing import Any
 
 from lightning_distinit.gpu.l2 import SIZES
 from lightning_distinit.launch import Launch
-from lightning_distinit.placement import Affinity, check_affinity
+from lightning_distinit.placement.affinity import Affinity, check_affinity
 
 
 @dataclass(frozen=True)
 class Options:
+    """The options of a strategy, ``init()`` or ``setup()``, checked when they are given."""
+
     affinity: Affinity = "exclusive"
     l2_fetch_granularity: int | str | None = "auto"
     configure_logging: bool = True
@@ -33,7 +35,7 @@ class Options:
         return options
 
     def under(self, launch: Launch) -> "Options":
-        """The guard would take a supervisor's ending of healthy ranks for a failure."""
+        """The options for this launch. Where a launcher kills healthy ranks, the guard would see a failure."""
         needs_guard = self.stall_timeout is not None or self.preemption_checkpoint is not None
         return replace(self, failure_guard=False) if launch.is_supervised and not needs_guard else self
 

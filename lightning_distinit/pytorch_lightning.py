@@ -5,9 +5,9 @@ from lightning_fabric.plugins.environments import SLURMEnvironment
 from pytorch_lightning.strategies import DDPStrategy, FSDPStrategy, ModelParallelStrategy
 
 from lightning_distinit import registry
-from lightning_distinit.adapters.checkpoint_io import WritingAtomically
-from lightning_distinit.adapters.environment import ReadingLaunch
-from lightning_distinit.adapters.mixins import AffinityMixin
+from lightning_distinit.integrations.checkpoint_io import AtomicWriteMixin
+from lightning_distinit.integrations.environment import EnvironmentMixin
+from lightning_distinit.integrations.strategy import AffinityMixin
 
 __all__ = [
     "AffinityDDPStrategy",
@@ -18,7 +18,7 @@ __all__ = [
 ]
 
 
-class SlurmAutoEnv(ReadingLaunch, SLURMEnvironment):
+class SlurmAutoEnv(EnvironmentMixin, SLURMEnvironment):
     """As ``lightning_distinit.SlurmAutoEnv``."""
 
 
@@ -34,8 +34,8 @@ class AffinityModelParallelStrategy(AffinityMixin, ModelParallelStrategy):
     """As ``lightning_distinit.AffinityModelParallelStrategy``."""
 
 
-class _AtomicCheckpointIO(WritingAtomically, TorchCheckpointIO):
-    pass
+class _AtomicCheckpointIO(AtomicWriteMixin, TorchCheckpointIO):
+    """Lightning's own writer, made atomic."""
 
 
 registry.register_strategies()

@@ -12,8 +12,8 @@ _MOST_ROWS = 24
 
 
 @dataclass(frozen=True)
-class Report:
-    """How one rank has settled in."""
+class RankReport:
+    """Where one rank has been placed, and what it has to warn of."""
 
     host: str
     device: str
@@ -25,7 +25,7 @@ class Report:
     numa: Sequence[int] = ()
 
 
-def table(launch: Launch, backend: str, reports: Sequence[Report]) -> str:
+def table(launch: Launch, backend: str, reports: Sequence[RankReport]) -> str:
     """One row per rank. In a large job, ranks that are placed alike on their hosts share a row."""
     facts = [
         f"launcher {launch.launcher}",
@@ -56,7 +56,7 @@ def table(launch: Launch, backend: str, reports: Sequence[Report]) -> str:
     return "\n".join([f"lightning-distinit: {', '.join(facts)}", *lines])
 
 
-def merged_notices(reports: Sequence[Report]) -> dict[str, str]:
+def merged_notices(reports: Sequence[RankReport]) -> dict[str, str]:
     """Each distinct notice, and how to say it: with the ranks that it concerns, unless that is all."""
     concerned = defaultdict(list)
     for rank, report in enumerate(reports):

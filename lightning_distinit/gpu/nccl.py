@@ -1,6 +1,6 @@
 """NCCL's settings and errors."""
 
-from collections.abc import MutableMapping
+from collections.abc import Mapping
 
 _ERROR_HANDLING = ("ASYNC_ERROR_HANDLING", "BLOCKING_WAIT")
 _HIDDEN_GPUS = (
@@ -9,12 +9,12 @@ _HIDDEN_GPUS = (
 )
 
 
-def set_defaults(environ: MutableMapping[str, str]) -> None:
-    """Make an error end the process. The two settings override each other, so we set both or neither."""
-    if not any(f"{prefix}NCCL_{name}" in environ for prefix in ("TORCH_", "") for name in _ERROR_HANDLING):
-        # Mode 3 aborts no communicator: an aborted collective returns a wrong value with no error.
-        environ["TORCH_NCCL_ASYNC_ERROR_HANDLING"] = "3"
-        environ["TORCH_NCCL_BLOCKING_WAIT"] = "0"
+def defaults(environ: Mapping[str, str]) -> dict[str, str]:
+    """The variables that make an error end the process. They override each other, so it is both or neither."""
+    if any(f"{prefix}NCCL_{name}" in environ for prefix in ("TORCH_", "") for name in _ERROR_HANDLING):
+        return {}
+    # Mode 3 aborts no communicator: an aborted collective returns a wrong value with no error.
+    return {"TORCH_NCCL_ASYNC_ERROR_HANDLING": "3", "TORCH_NCCL_BLOCKING_WAIT": "0"}
 
 
 def explain_hidden_gpus(error: BaseException) -> None:

@@ -1,21 +1,21 @@
 """Keeps this process's variables true to its launch, for libraries that read them."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 
-from lightning_distinit.launch import current_variables, exports
+from lightning_distinit.launch import exports
 from lightning_distinit.launch.detection import detect, is_helper_of_rank
 from lightning_distinit.launch.launchers import torchrun
 from lightning_distinit.launch.process import inspect_process, own_identity
 from lightning_distinit.launch.record import Launch
 
 
-def claim_launch() -> Launch:
+def claim_launch(variables: Mapping[str, str] = os.environ) -> Launch:
     """Read the launch, and remove the variables of a parent or an outer launch: torch would believe them."""
     process = inspect_process(os.environ)
-    launch = detect(current_variables(), process)
+    launch = detect(variables, process)
     is_shared = (launch.is_external or launch.per_node) and launch.world_size > 1
     if is_shared and is_helper_of_rank(os.environ, process):
         rank = os.environ.get("RANK", launch.rank) if launch.per_node else launch.rank

@@ -1,10 +1,11 @@
-"""Information once per job; warnings and errors from every rank, marked with it."""
+"""Shows information once for the job, and warnings and errors from every rank, marked with the rank."""
 
 import os
 
-from lightning_distinit.launch import current_launch, exports
+from lightning_distinit import session
+from lightning_distinit.launch import exports
 from lightning_distinit.logs import with_logging, with_loguru
-from lightning_distinit.logs.voice import voice
+from lightning_distinit.logs.prefix import RankPrefix
 
 
 def configure_logging() -> None:
@@ -13,13 +14,21 @@ def configure_logging() -> None:
     On ranks other than 0, INFO and SUCCESS become DEBUG, and messages begin with ``[rank N]``. Sinks,
     formats and patchers stay as they are. ``AffinityDDPStrategy`` does this by itself.
     """
-    launch = current_launch()
+    launch = session.current().detect_launch()
     inherited = os.environ.get("RANK", "") if exports.has_exports(os.environ) else ""
-    # A rank's own children, such as loader workers, speak for that rank.
+    # A rank's own children, such as loader workers, log as that rank.
     configure_for(int(inherited) if inherited.isdecimal() and not launch.is_external else launch.rank)
 
 
 def configure_for(rank: int) -> None:
-    voice.rank = rank
-    with_logging.install()
-    with_loguru.install()
+    own = session.current()
+    if own.log_prefix is None:
+        own.log_prefix = RankPrefix()
+        own.undo.callback(setattr, own.log_prefix, "rank", 0)
+    prefix = own.log_prefix
+    was_marking, prefix.rank = prefix.rank != 0, rank
+    with_logging.soften_autotuner(own.undo)
+    if rank and own.is_first("logging filter"):
+        with_logging.install(own.undo, prefix)
+    if rank or was_marking:
+        with_loguru.install(own.undo, prefix)

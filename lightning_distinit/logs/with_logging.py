@@ -1,4 +1,4 @@
-"""The rules, for the standard library's ``logging``.
+"""The logging rules, for the standard library's ``logging``.
 
 They are a filter on each logger, so they hold for every handler, whenever it is added and whether or not
 its logger propagates (Lightning's don't). The record factory attaches the filter on a logger's first use.
@@ -6,34 +6,37 @@ its logger propagates (Lightning's don't). The record factory attaches the filte
 
 import logging
 import re
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
+from functools import partial
 
-from lightning_distinit.logs.voice import voice
+from lightning_distinit.compat import interpreter
+from lightning_distinit.logs.prefix import RankPrefix
 
 _INFORMATION = (logging.INFO, 25)  # 25 is SUCCESS, where it comes from loguru.
 _INDUCTOR = "torch._inductor.select_algorithm"
 _FALLBACK = re.compile(r"Ignoring this choice|for benchmark choice|defaulting to extern kernels")
 _BROKEN_GPU = re.compile(r"illegal memory access|unrecoverable")
-_is_installed = False
 
 
-def install() -> None:
-    global _is_installed
-    logging.getLogger(_INDUCTOR).addFilter(_soften_autotuner)
-    if _is_installed or voice.rank == 0:
-        return
-    _is_installed = True
-    make_record = logging.getLogRecordFactory()
+def install(undo: ExitStack, prefix: RankPrefix) -> None:
+    rank_filter = partial(_apply_rules, prefix)
 
-    def make_filtered_record(*args: Any, **kwargs: Any) -> logging.LogRecord:
-        record = make_record(*args, **kwargs)
-        logger = _logger_of(record)
-        if logger is not None:
-            logger.addFilter(_speak_for_rank)
-        return record
+    def add_filter(record: logging.LogRecord) -> None:
+        if (logger := _logger_of(record)) is not None:
+            _add_filter(undo, logger, rank_filter)
 
-    logging.setLogRecordFactory(make_filtered_record)
+    interpreter.on_log_record(undo, add_filter)
+
+
+def soften_autotuner(undo: ExitStack) -> None:
+    _add_filter(undo, logging.getLogger(_INDUCTOR), _soften_autotuner)
+
+
+def _add_filter(undo: ExitStack, logger: logging.Logger, added: Callable[[logging.LogRecord], bool]) -> None:
+    if added not in logger.filters:
+        logger.addFilter(added)
+        undo.callback(logger.removeFilter, added)
 
 
 def _soften_autotuner(record: logging.LogRecord) -> bool:
@@ -45,12 +48,12 @@ def _soften_autotuner(record: logging.LogRecord) -> bool:
     return True
 
 
-def _speak_for_rank(record: logging.LogRecord) -> bool:
+def _apply_rules(prefix: RankPrefix, record: logging.LogRecord) -> bool:
     logger = _logger_of(record)
-    if voice.rank == 0 or logger is None:
+    if prefix.rank == 0 or logger is None:
         return True
     if not isinstance(record.msg, dict):  # Structured loggers need their dictionary as it is.
-        record.msg = voice.marked(str(record.msg))
+        record.msg = prefix.add_to(str(record.msg))
     if record.levelno not in _INFORMATION:
         return True
     record.levelno, record.levelname = logging.DEBUG, "DEBUG"

@@ -18,25 +18,20 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
-from lightning_distinit import placement, upstream
+from lightning_distinit import session
+from lightning_distinit.compat import c10d
 from lightning_distinit.parallel import backends
 from lightning_distinit.parallel.collectives import all_gather
 from lightning_distinit.parallel.crossing import needless_crossing
 from lightning_distinit.parallel.grid import Grid
 
-_log = logging.getLogger("lightning_distinit")
-
 
 @dataclass
-class _Made:
-    """What exists under one default group. It keeps no group alive once torch has destroyed it."""
+class Subgroups:
+    """What layouts have made under one default group. It keeps no group alive that torch has destroyed."""
 
     groups: WeakValueDictionary[str, dist.ProcessGroup] = field(default_factory=WeakValueDictionary)
     grids: set[str] = field(default_factory=set)
-
-
-_made: WeakKeyDictionary[dist.ProcessGroup, _Made] = WeakKeyDictionary()
-_said: set[str] = set()
 
 
 def default_group() -> dist.ProcessGroup:
@@ -54,9 +49,8 @@ def make_named(grid: Grid) -> None:
     for rank, other in enumerate(grids):
         if other != grids[0]:
             raise ValueError(f"Rank 0 has {grids[0]}, but rank {rank} has {other}. Give all the same layout.")
-    if dist.get_rank() == 0 and (warning := needless_crossing(grid, nodes)) and warning not in _said:
-        _said.add(warning)
-        _log.warning("lightning-distinit: %s", warning)
+    if dist.get_rank() == 0 and (warning := needless_crossing(grid, nodes)):
+        session.current().warn_once(warning)
     for name in grid.names:
         group_of(grid, grid.axes([name]))
     made.grids.add(own)
@@ -73,13 +67,14 @@ def group_of(grid: Grid, axes: Sequence[str]) -> dist.ProcessGroup:
     """This rank's group along these axes. If it is new, this waits for its other members."""
     if (group := existing(grid, axes)) is None:
         name, ranks = _name(grid, axes), grid.ranks(dist.get_rank(), axes)
-        timeout = upstream.default_group_timeout(backends.message_device(None))
-        with _without_splitting() as device, upstream.naming_new_group(name):
+        timeout = c10d.default_group_timeout(backends.message_device(None))
+        device = backends.bound_device()
+        with c10d.making_group_among_members(name):
             group = dist.new_group(
                 ranks, timeout, use_local_synchronization=True, group_desc="+".join(axes), device_id=device
             )
         _current().groups[name] = group
-        placement.calm_gloo()
+        session.current().binding.gloo.update()
     return group
 
 
@@ -89,23 +84,11 @@ def existing(grid: Grid, axes: Sequence[str]) -> dist.ProcessGroup | None:
     return _current().groups.get(_name(grid, axes))
 
 
-def _current() -> _Made:
-    return _made.setdefault(default_group(), _Made())
+def _current() -> Subgroups:
+    return session.current().subgroups.setdefault(default_group(), Subgroups())
 
 
 def _name(grid: Grid, axes: Sequence[str]) -> str:
     """Equal for the same ranks. But each axis of size 1 has its own group, so that its name can be found."""
     first, steps = grid.steps(dist.get_rank(), axes)
     return hashlib.sha256(f"{first} {steps or ' '.join(axes)}".encode()).hexdigest()[:40]
-
-
-@contextmanager
-def _without_splitting() -> Iterator[torch.device | None]:
-    """While the default group is bound to a GPU, torch splits NCCL's communicator, which takes every rank."""
-    group: Any = default_group()
-    device = backends.bound_device()
-    group.bound_device_id = None
-    try:
-        yield device
-    finally:
-        group.bound_device_id = device

@@ -1,4 +1,4 @@
-"""Who is this rank? The process group answers, and before there is one, the launch. Loads no torch."""
+"""This process's rank, from the process group or, before there is one, from the launch. Loads no torch."""
 
 import os
 import sys
@@ -6,8 +6,9 @@ from collections.abc import Callable
 from functools import lru_cache, wraps
 from typing import TYPE_CHECKING, NamedTuple, ParamSpec, TypeVar
 
+from lightning_distinit import session
 from lightning_distinit.errors import shorten
-from lightning_distinit.launch import current_launch, current_variables, exports
+from lightning_distinit.launch import exports
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
@@ -17,6 +18,8 @@ _Result = TypeVar("_Result")
 
 
 class Place(NamedTuple):
+    """A rank, and the size of its group."""
+
     rank: int
     size: int
 
@@ -71,7 +74,7 @@ def place_in(group: "ProcessGroup | None") -> Place:
         import torch.distributed as dist
 
         return Place(dist.get_rank(), dist.get_world_size())
-    return _place_in_launch(os.getpid(), tuple(current_variables().items()))
+    return _place_in_launch(os.getpid(), tuple(session.current().launch_variables().items()))
 
 
 def require_group(action: str) -> None:
@@ -106,7 +109,7 @@ def _place_in_subgroup(group: object) -> Place:
 @lru_cache(maxsize=1)
 def _place_in_launch(pid: int, variables: tuple[tuple[str, str], ...]) -> Place:
     """The arguments are the cache's key: reading the launch opens files, and a script may ask every step."""
-    launch = current_launch()
+    launch = session.current().detect_launch()
     if not launch.is_external and exports.has_exports(os.environ):
         # A rank's own children, such as loader workers, answer for that rank.
         rank, size = os.environ.get("RANK", ""), os.environ.get("WORLD_SIZE", "")

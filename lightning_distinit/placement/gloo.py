@@ -8,6 +8,7 @@ also waits out the slice of any other process on the CPU, which costs more, so t
 import os
 import threading
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
@@ -17,49 +18,48 @@ from lightning_distinit.placement import cpus
 _MOST_FOR_OTHERS = 0.25
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.25, 2.0
 
-_calmed: set[int] = set()
-_follower: threading.Thread | None = None
 
+class GlooScheduling:
+    """Switches the socket threads between the two policies. A policy that the user chose stays."""
 
-def calm_gloo() -> None:
-    """Call when a group has been made. A scheduling policy that the user chose stays."""
-    global _follower
-    if _only_cpu() is None or not _set_policy(is_alone=True) or (_follower and _follower.is_alive()):
-        return
-    _follower = threading.Thread(target=_follow_load, name="distinit-gloo", daemon=True)
-    _follower.start()
+    def __init__(self, only_cpu: Callable[[], int | None]) -> None:
+        """``only_cpu`` gives the CPU that we have bound the rank to, if that is a single one."""
+        self._only_cpu = only_cpu
+        self._batched: set[int] = set()
+        self._follower: threading.Thread | None = None
 
-
-def _only_cpu() -> int | None:
-    own = cpus.current_cpus()
-    return min(own) if cpus.is_bound() and len(own) == 1 else None
-
-
-def _set_policy(*, is_alone: bool) -> bool:
-    """Whether there is a socket thread."""
-    has_found = False
-    for thread in cpus.threads():
-        with suppress(OSError):
-            if Path(f"/proc/self/task/{thread}/comm").read_bytes() != b"gloo_tcp_loop\n":
-                continue
-            has_found, policy = True, os.sched_getscheduler(thread)
-            if is_alone and policy == os.SCHED_OTHER:
-                os.sched_setscheduler(thread, os.SCHED_BATCH, os.sched_param(0))
-                _calmed.add(thread)
-            elif not is_alone and policy == os.SCHED_BATCH and thread in _calmed:
-                os.sched_setscheduler(thread, os.SCHED_OTHER, os.sched_param(0))
-    return has_found
-
-
-def _follow_load() -> None:
-    pause, was_alone = _SHORTEST_PAUSE, True
-    while (cpu := _only_cpu()) is not None:
-        is_alone = _others_share(cpu, pause) < _MOST_FOR_OTHERS
-        if not _set_policy(is_alone=is_alone):
+    def update(self) -> None:
+        """Call when a group has been made."""
+        if self._only_cpu() is None or not self._set_policy(is_alone=True):
             return
-        pause = min(2 * pause, _LONGEST_PAUSE) if is_alone == was_alone else _SHORTEST_PAUSE
-        was_alone = is_alone
-    _set_policy(is_alone=False)
+        if not (self._follower and self._follower.is_alive()):
+            self._follower = threading.Thread(target=self._follow_load, name="distinit-gloo", daemon=True)
+            self._follower.start()
+
+    def _set_policy(self, *, is_alone: bool) -> bool:
+        """Returns whether there is a socket thread."""
+        has_found = False
+        for thread in cpus.threads():
+            with suppress(OSError):
+                if Path(f"/proc/self/task/{thread}/comm").read_bytes() != b"gloo_tcp_loop\n":
+                    continue
+                has_found, policy = True, os.sched_getscheduler(thread)
+                if is_alone and policy == os.SCHED_OTHER:
+                    os.sched_setscheduler(thread, os.SCHED_BATCH, os.sched_param(0))
+                    self._batched.add(thread)
+                elif not is_alone and policy == os.SCHED_BATCH and thread in self._batched:
+                    os.sched_setscheduler(thread, os.SCHED_OTHER, os.sched_param(0))
+        return has_found
+
+    def _follow_load(self) -> None:
+        pause, was_alone = _SHORTEST_PAUSE, True
+        while (cpu := self._only_cpu()) is not None:
+            is_alone = _others_share(cpu, pause) < _MOST_FOR_OTHERS
+            if not self._set_policy(is_alone=is_alone):
+                return
+            pause = min(2 * pause, _LONGEST_PAUSE) if is_alone == was_alone else _SHORTEST_PAUSE
+            was_alone = is_alone
+        self._set_policy(is_alone=False)
 
 
 def _others_share(cpu: int, seconds: float) -> float:

@@ -1,4 +1,4 @@
-"""The CPUs of loader workers: their rank's, and those that the plan leaves to no rank."""
+"""Moves a DataLoader's workers to their CPUs: their rank's, and those that the plan leaves to no rank."""
 
 import os
 import sys
@@ -8,13 +8,15 @@ from dataclasses import dataclass
 from functools import partial
 from importlib import import_module
 
-from lightning_distinit.placement.cpus import is_bound, move_threads
+from torch.utils.data import DataLoader
 
-_cpus: frozenset[int] = frozenset()
+from lightning_distinit.placement.cpus import move_threads
 
 
 @dataclass(frozen=True)
 class _WorkerStart:
+    """A ``worker_init_fn`` that binds the worker, and then calls the one that it replaced."""
+
     cpus: frozenset[int]
     original: Callable[[int], None] | None
     seed: Callable[[int], None] | None
@@ -26,40 +28,26 @@ class _WorkerStart:
             start(worker_id)
 
 
-def open_to_workers(cpus: frozenset[int]) -> None:
-    """Let workers use ``cpus``: those of a prepared DataLoader, and any process that is forked from here."""
-    global _cpus
-    if not _cpus:
-        os.register_at_fork(after_in_child=_after_fork)
-    _cpus = cpus
-
-
-def worker_cpus() -> frozenset[int]:
-    """The CPUs for this rank's loader workers. Empty unless the process is where we put it."""
-    return _cpus if is_bound() else frozenset()
-
-
-def prepare_loader(loader: object) -> None:
-    """Make a DataLoader's workers move to their CPUs when they start. Anything else is left as it is."""
-    if "torch.utils.data" not in sys.modules:
-        return
-    from torch.utils.data import DataLoader
-
+def bind_workers(loader: object, cpus: frozenset[int]) -> None:
+    """Make a DataLoader's workers move to ``cpus`` when they start. With no CPUs, undo that."""
     if not isinstance(loader, DataLoader) or not getattr(loader, "num_workers", 0):
         return
     start = loader.worker_init_fn
     original = start.original if isinstance(start, _WorkerStart) else start
-    if cpus := worker_cpus():
+    if cpus:
         loader.worker_init_fn = _WorkerStart(cpus, original, None if original else _lightning_seeding())
     elif start is not original:
         loader.worker_init_fn = original
 
 
-def _after_fork() -> None:
-    """Reaches the workers that no hook shows us: of a wrapped DataLoader, another library, a process pool."""
-    with suppress(OSError):
-        if cpus := worker_cpus():
-            os.sched_setaffinity(0, cpus)
+def oversubscription(loader: object, cpus: frozenset[int]) -> str | None:
+    """A warning, if a DataLoader has more workers than CPUs."""
+    if not isinstance(loader, DataLoader) or not 0 < len(cpus) < loader.num_workers:
+        return None
+    return (
+        f"num_workers={loader.num_workers} oversubscribes this rank's {len(cpus)} CPUs. Unless the workers mostly"
+        f" wait for I/O, use num_workers={len(cpus)} or fewer, or ask for more CPUs (srun --cpus-per-task)."
+    )
 
 
 def _lightning_seeding() -> Callable[[int], None] | None:

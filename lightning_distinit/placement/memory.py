@@ -22,12 +22,13 @@ _MASK_SIZE = ctypes.c_ulong(_MAX_NODES + 1)  # The kernel reads one bit fewer th
 
 
 class _Policy(NamedTuple):
+    """A memory policy, as the kernel reports it."""
+
     mode: int
     nodes: tuple[int, ...]
 
 
 _NO_POLICY = _Policy(_DEFAULT, ())
-_ours = _NO_POLICY
 
 
 def usable_nodes() -> tuple[int, ...]:
@@ -35,33 +36,36 @@ def usable_nodes() -> tuple[int, ...]:
     return _get(_MEMS_ALLOWED).nodes
 
 
-def prefer(nodes: Iterable[int]) -> tuple[int, ...]:
-    """Prefer the usable ones of ``nodes``, unless the user has set a policy.
+class MemoryPolicy:
+    """Sets the policy, and remembers it so as to tell it from one that the user has set."""
 
-    Returns the nodes of the policy now in force, read back from the kernel: none for its default, which
-    takes each page from the node that asks for it.
-    """
-    global _ours
-    current = _get()
-    if current not in (_NO_POLICY, _ours):
-        return current.nodes
-    usable = tuple(sorted(set(nodes).intersection(usable_nodes())))
-    try:
-        _set(_Policy((_DEFAULT, _PREFERRED, _PREFERRED_MANY)[min(len(usable), 2)], usable))
-    except OSError as error:
-        if error.errno != errno.EINVAL or len(usable) < 2:
-            raise
-        _set(_NO_POLICY)  # Before Linux 5.15 only one node can be preferred.
-    _ours = _get()
-    return _ours.nodes
+    def __init__(self) -> None:
+        self._ours = _NO_POLICY
 
+    def prefer(self, nodes: Iterable[int]) -> tuple[int, ...]:
+        """Prefer the usable ones of ``nodes``, unless the user has set a policy.
 
-def reset() -> None:
-    """Remove the policy if it is ours."""
-    global _ours
-    if _ours != _NO_POLICY and _get() == _ours:
-        _set(_NO_POLICY)
-    _ours = _NO_POLICY
+        Returns the nodes of the policy now in force, read back from the kernel. The default policy has none:
+        it takes each page from the node that asks for it.
+        """
+        current = _get()
+        if current not in (_NO_POLICY, self._ours):
+            return current.nodes
+        usable = tuple(sorted(set(nodes).intersection(usable_nodes())))
+        try:
+            _set(_Policy((_DEFAULT, _PREFERRED, _PREFERRED_MANY)[min(len(usable), 2)], usable))
+        except OSError as error:
+            if error.errno != errno.EINVAL or len(usable) < 2:
+                raise
+            _set(_NO_POLICY)  # Before Linux 5.15 only one node can be preferred.
+        self._ours = _get()
+        return self._ours.nodes
+
+    def reset(self) -> None:
+        """Remove the policy if it is ours."""
+        if self._ours != _NO_POLICY and _get() == self._ours:
+            _set(_NO_POLICY)
+        self._ours = _NO_POLICY
 
 
 def _set(policy: _Policy) -> None:

@@ -14,10 +14,11 @@ from lightning_distinit.launch.record import LOOPBACK
 from lightning_distinit.rendezvous import pmi, pmix
 
 _FIX = "Set MASTER_ADDR to rank 0's host and MASTER_PORT to a free port, on every rank."
-_answers: dict[tuple[str, str], tuple[list[str], str]] = {}
+#: By launcher and job: the names of rank 0's host, and the job's name. A launcher can be asked only once.
+Answers = dict[tuple[str, str], tuple[list[str], str]]
 
 
-def complete(launch: Launch, timeout: float) -> Launch:
+def complete(launch: Launch, timeout: float, answers: Answers) -> Launch:
     """Afterwards the launch has a port, and an address or hosts to search."""
     if launch.main_port and (launch.main_address or launch.job.startswith("slurm")):
         return launch
@@ -26,7 +27,9 @@ def complete(launch: Launch, timeout: float) -> Launch:
     elif launch.job and launch.main_address:
         names, job = [], launch.job
     else:
-        names, job = _ask_launcher(launch, timeout)
+        if (key := (launch.launcher, launch.job)) not in answers:
+            answers[key] = _ask_launcher(launch, timeout)
+        names, job = answers[key]
     if launch.main_address is None and names:
         launch = replace(launch, main_address=names[0], hosts=",".join(names[1:]))
     return replace(launch, job=job, main_port=launch.main_port or port_for_name(job))
@@ -39,9 +42,6 @@ def free_port() -> int:
 
 
 def _ask_launcher(launch: Launch, timeout: float) -> tuple[list[str], str]:
-    key = (launch.launcher, launch.job)
-    if key in _answers:
-        return _answers[key]
     try:
         if launch.launcher in ("hydra", "flux"):
             answer = _ask_mpi4py(launch) or pmi.ask(launch.rank, timeout, is_hydra=launch.launcher == "hydra")
@@ -55,7 +55,7 @@ def _ask_launcher(launch: Launch, timeout: float) -> tuple[list[str], str]:
         unset = [name for name in ("MASTER_ADDR", "MASTER_PORT") if not os.environ.get(name)]
         problem = f"{' and '.join(unset)} {'is' if len(unset) == 1 else 'are'} not set"
         raise LaunchError(f"{problem}, and rank 0 can't be found without ({error}). {_FIX}") from None
-    return _answers.setdefault(key, answer)
+    return answer
 
 
 def _ask_open_mpi(launch: Launch) -> tuple[list[str], str]:
@@ -77,7 +77,7 @@ def _ask_open_mpi(launch: Launch) -> tuple[list[str], str]:
 
 
 def _ask_mpi4py(launch: Launch) -> tuple[list[str], str] | None:
-    """Once MPI runs in this process, the line to the launcher is MPI's, and we must go through it."""
+    """Once MPI runs in this process, the connection to the launcher is MPI's, and we must go through it."""
     mpi = sys.modules.get("mpi4py.MPI")
     if mpi is None or not mpi.Is_initialized() or mpi.Is_finalized():
         return None

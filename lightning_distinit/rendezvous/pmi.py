@@ -9,8 +9,8 @@ from contextlib import suppress
 from pathlib import Path
 
 from lightning_distinit.launch.process import read_ancestors
-from lightning_distinit.rendezvous.clock import ticks
-from lightning_distinit.rendezvous.spawning import start_helper
+from lightning_distinit.rendezvous.polling import poll
+from lightning_distinit.helper_process import start_helper
 
 _KEY = "distinit-hosts"
 
@@ -60,7 +60,7 @@ def _call(fd: int, command: str, timeout: float) -> dict[str, str]:
     readable = select.poll()
     readable.register(fd, select.POLLIN)
     line = b""
-    for _ in ticks(timeout, lambda: "every rank to start its Trainer."):
+    for _ in poll(timeout, lambda: "every rank to start its Trainer."):
         while readable.poll(0) and not line.endswith(b"\n"):
             if not (byte := os.read(fd, 1)):
                 raise OSError("the launcher closed the PMI socket")

@@ -16,10 +16,14 @@ _STRING = 3  # PMIX_STRING
 
 
 class _Proc(ctypes.Structure):
+    """``pmix_proc_t``."""
+
     _fields_ = (("namespace", ctypes.c_char * 256), ("rank", ctypes.c_uint32))
 
 
 class _Value(ctypes.Structure):
+    """The start of ``pmix_value_t``."""
+
     _fields_ = (("type", ctypes.c_uint16), ("string", ctypes.c_char_p))
 
 

@@ -17,7 +17,7 @@ from lightning_distinit.launch import Launch
 from lightning_distinit.launch.hostlist import HostList
 from lightning_distinit.launch.ports import with_spares
 from lightning_distinit.launch.record import LOOPBACK
-from lightning_distinit.rendezvous.clock import ticks
+from lightning_distinit.rendezvous.polling import poll
 
 _CONNECT_TIMEOUT = timedelta(seconds=30)
 _LOOK_ELSEWHERE_AFTER = 3.0
@@ -25,7 +25,7 @@ _MOST_HOSTS = 65_536
 
 
 @dataclass(frozen=True)
-class Venue:
+class StoreHandle:
     """A store, and the address at which this rank reached it."""
 
     store: Store
@@ -37,11 +37,11 @@ def is_hosted_by_agent() -> bool:
     return os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
 
 
-def open_store(launch: Launch) -> Venue:
+def open_store(launch: Launch) -> StoreHandle:
     """Start the store on rank 0. ``init_process_group`` in the same process may share its port."""
     host = launch.main_address or socket.gethostname()
     if launch.world_size == 1 and hasattr(torch.distributed, "HashStore"):  # Then no port can be in the way.
-        return Venue(torch.distributed.HashStore(), host, _ports(launch)[0])
+        return StoreHandle(torch.distributed.HashStore(), host, _ports(launch)[0])
     for port in _ports(launch):
         try:
             store = TCPStore(
@@ -56,35 +56,35 @@ def open_store(launch: Launch) -> Venue:
         except RuntimeError as error:
             failure = str(error).partition("\n")[0]
         else:
-            return Venue(store, host, port)
+            return StoreHandle(store, host, port)
     raise LaunchError(
         f"Rank 0 can't listen on port {launch.main_port} of {socket.gethostname()}. Another job may be using"
         f" it, or two processes are both rank 0. Set MASTER_PORT to a free port. ({failure})"
     )
 
 
-def find_store(launch: Launch, sign: str | None, timeout: float) -> Venue:
-    """Wait for a store that holds the key ``sign``, which tells ours from another job's.
+def find_store(launch: Launch, key: str | None, timeout: float) -> StoreHandle:
+    """Wait for a store that holds the rendezvous ``key``, which tells ours from another job's.
 
     Slurm's variables don't always name rank 0's host, and rank 0 may have had to take a spare port. So when
     the expected address stays silent, the job's other hosts and ports are tried too, a few at a time.
     """
-    expected = [Door(launch.main_address, _ports(launch)[0])] if launch.main_address else []
+    expected = [Endpoint(launch.main_address, _ports(launch)[0])] if launch.main_address else []
     others = _in_rotation(launch)
-    knocking: set[Door] = set()
-    for waited in ticks(timeout, lambda: _describe(launch), announce=not launch.local_rank):
-        knocking = {door for door in knocking if door.is_promising}
-        knocking.update(expected)
+    trying: set[Endpoint] = set()
+    for waited in poll(timeout, lambda: _describe(launch), announce=not launch.local_rank):
+        trying = {endpoint for endpoint in trying if endpoint.is_connecting_or_connected}
+        trying.update(expected)
         if not expected or waited > _LOOK_ELSEWHERE_AFTER:
-            knocking.update(islice(others, 2 if expected else 16))
-        for door in knocking:
-            if (store := door.answer(sign)) is not None:
-                return Venue(store, door.host, door.port)
-    raise AssertionError("ticks() ends by raising")
+            trying.update(islice(others, 2 if expected else 16))
+        for endpoint in trying:
+            if (store := endpoint.store_with(key)) is not None:
+                return StoreHandle(store, endpoint.host, endpoint.port)
+    raise AssertionError("poll() ends by raising")
 
 
-class Door:
-    """One address where the store may be. It knocks from a thread, as a stranger may never answer."""
+class Endpoint:
+    """One address where the store may be. It connects from a thread, as another program may never answer."""
 
     def __init__(self, host: str, port: int) -> None:
         self.host, self.port = host, port
@@ -93,21 +93,22 @@ class Door:
         self._quiet_until = 0.0
 
     @property
-    def is_promising(self) -> bool:
+    def is_connecting_or_connected(self) -> bool:
         return (self._thread is not None and self._thread.is_alive()) or self._store is not None
 
-    def answer(self, sign: str | None) -> Store | None:
+    def store_with(self, key: str | None) -> Store | None:
+        """The store, once it is connected and holds ``key``. Until then, each call tries to connect."""
         if self._store is not None:
             try:
-                return self._store if sign is None or self._store.check([sign]) else None
+                return self._store if key is None or self._store.check([key]) else None
             except RuntimeError:  # An earlier program's store, which has now closed.
                 self._store = None
-        if not self.is_promising and time.monotonic() >= self._quiet_until:
-            self._thread = threading.Thread(target=self._knock, name="distinit-knock", daemon=True)
+        if not self.is_connecting_or_connected and time.monotonic() >= self._quiet_until:
+            self._thread = threading.Thread(target=self._connect, name="distinit-connect", daemon=True)
             self._thread.start()
         return None
 
-    def _knock(self) -> None:
+    def _connect(self) -> None:
         try:
             # TCPStore itself would retry a closed port, slowly and noisily.
             socket.create_connection((self.host, self.port), _CONNECT_TIMEOUT.total_seconds()).close()
@@ -123,16 +124,16 @@ def _ports(launch: Launch) -> tuple[int, ...]:
     return with_spares(launch.main_port) if launch.port_is_ours and launch.job else (launch.main_port,)
 
 
-def _in_rotation(launch: Launch) -> Iterator[Door]:
+def _in_rotation(launch: Launch) -> Iterator[Endpoint]:
     """Every address but the expected one, the likeliest first, over and over."""
     first, *spares = _ports(launch)
     known = [launch.main_address] if launch.main_address else []
     local = [LOOPBACK] if launch.hosts and launch.num_nodes == 1 else []
     hosts = [host for host in chain(local, islice(HostList(launch.hosts), _MOST_HOSTS)) if host not in known]
-    doors = [Door(host, port) for host in known for port in spares]
-    doors += [Door(host, port) for port in (first, *spares) for host in hosts]
-    while doors:
-        yield from doors
+    endpoints = [Endpoint(host, port) for host in known for port in spares]
+    endpoints += [Endpoint(host, port) for port in (first, *spares) for host in hosts]
+    while endpoints:
+        yield from endpoints
 
 
 def _describe(launch: Launch) -> str:

@@ -1,1 +1,0 @@
-"""Lightning's hooks, each handing on to the runtime."""

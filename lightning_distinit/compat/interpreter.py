@@ -1,0 +1,53 @@
+"""Python itself: the main thread's stack, uncaught exceptions, and the making of log records."""
+
+import logging
+import sys
+import threading
+from collections.abc import Callable
+from contextlib import ExitStack
+from types import FrameType, TracebackType
+from typing import Any
+
+from lightning_distinit.compat.patching import patch
+
+#: Takes the exception, and a function that prints it as Python would have.
+UncaughtHandler = Callable[[BaseException, Callable[[], None]], None]
+
+
+def main_thread_frame() -> FrameType | None:
+    """The innermost frame of the main thread, for another thread to look at."""
+    return sys._current_frames().get(threading.main_thread().ident or 0)
+
+
+def on_uncaught_exception(undo: ExitStack, handler: UncaughtHandler) -> None:
+    """Become the outermost ``sys.excepthook``, which is the only place where Python shows such an error."""
+    if getattr(earlier := sys.excepthook, "handler", None) == handler:
+        return
+
+    def hook(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
+        # Libraries also call the hook to show an exception that they have caught. Only Python itself sets
+        # last_value first.
+        if getattr(sys, "last_value", None) is error:
+            handler(error, lambda: earlier(kind, error, trace))
+        else:
+            earlier(kind, error, trace)
+
+    hook.handler = handler  # type: ignore[attr-defined]
+    patch(undo, sys, "excepthook", hook)
+
+
+def on_log_record(undo: ExitStack, observe: Callable[[logging.LogRecord], None]) -> None:
+    """See each record before any filter does. No other hook reaches loggers that are made later."""
+    earlier = logging.getLogRecordFactory()
+
+    def make_record(*args: Any, **kwargs: Any) -> logging.LogRecord:
+        record = earlier(*args, **kwargs)
+        observe(record)
+        return record
+
+    def restore() -> None:
+        if logging.getLogRecordFactory() is make_record:
+            logging.setLogRecordFactory(earlier)
+
+    logging.setLogRecordFactory(make_record)
+    undo.callback(restore)

@@ -1,0 +1,226 @@
+"""Our cluster environment, as a mixin for Lightning's ``SLURMEnvironment``. It reads any launcher."""
+
+import os
+import signal
+from dataclasses import replace
+from typing import Any
+
+from lightning_distinit import session, startup
+from lightning_distinit.compat import lightning_setup
+from lightning_distinit.errors import LaunchError
+from lightning_distinit.integrations import packages
+from lightning_distinit.launch import Launch, exports, publishing
+from lightning_distinit.launch.request import Request, check_stock_sizes, check_unlaunched, unused_allocation
+from lightning_distinit.rendezvous.address import free_port
+from lightning_distinit.rendezvous.join import join
+
+
+class EnvironmentMixin:
+    """Answers Lightning's questions from the launch. With a stock strategy, it also checks the sizes."""
+
+    def __init__(self, auto_requeue: bool = True, requeue_signal: signal.Signals | None = None) -> None:
+        # SLURMEnvironment's own constructor refuses launches that are fine, such as srun --ntasks=4.
+        self.auto_requeue = auto_requeue
+        self.requeue_signal = requeue_signal or getattr(signal, "SIGUSR1", None)
+        self._detected = publishing.claim_launch(session.current().launch_variables())
+        self._is_followed = False  # Whether the strategy is ours, and takes its sizes from the launch.
+        # Where Lightning starts the ranks, the Trainer's arguments decide these.
+        self._sizes: tuple[int, int] | None = None
+        self._port: int | None = None
+
+    def __repr__(self) -> str:
+        packages.refuse_other_package(self, is_plugin=True)
+        return super().__repr__()
+
+    @property
+    def _launch(self) -> Launch:
+        """The session's launch, once a rendezvous has completed the one that we detected."""
+        own, joined = self._detected, session.current().launch
+        is_same = joined and (joined.launcher, joined.variables) == (own.launcher, own.variables)
+        return joined if joined and is_same and own.is_external else own
+
+    @staticmethod
+    def detect() -> bool:
+        """Whether ``srun`` started this process as one of several tasks."""
+        return session.current().detect_launch().launcher == "slurm"
+
+    @property
+    def auto_requeue(self) -> bool:
+        # A one-device strategy never consults the environment. This is Lightning's only question before it
+        # runs, and so our only chance to stop the ranks from training as independent copies.
+        trainer = lightning_setup.trainer_about_to_run()
+        if trainer is None:
+            return self._auto_requeue
+        if not hasattr(trainer.strategy, "cluster_environment"):
+            self._refuse_copies(type(trainer.strategy).__name__, is_fit=trainer.state.fn == "fit")
+        return self._auto_requeue and "SLURM_JOB_ID" in os.environ
+
+    @auto_requeue.setter
+    def auto_requeue(self, value: bool) -> None:
+        self._auto_requeue = value
+
+    @property
+    def creates_processes_externally(self) -> bool:
+        return self._launch.is_external or self._sizes == (1, 1) or "LOCAL_RANK" in os.environ
+
+    @property
+    def main_address(self) -> str:
+        if self._launch.main_address is None:
+            self._join(Request())
+        return self._launch.main_address or ""
+
+    @property
+    def main_port(self) -> int:
+        if not self._launch.is_external:
+            given = os.environ.get("MASTER_PORT") or (self._launch.per_node and self._launch.main_port)
+            self._port = self._port or int(given or free_port())
+            return self._port
+        if self._launch.main_port is None:
+            self._join(Request())
+        return self._launch.main_port or 0
+
+    def world_size(self) -> int:
+        if self._launch.is_external or self._sizes is None:
+            return self._launch.world_size
+        return self._sizes[0] * self._sizes[1]
+
+    def global_rank(self) -> int:
+        if self._launch.is_external or self._sizes is None:
+            return self._launch.rank
+        return self.node_rank() * self._sizes[0] + self.local_rank()
+
+    def local_rank(self) -> int:
+        if self._launch.is_external:
+            return self._launch.local_rank or 0
+        # Read each time: start_method="spawn" sets it after this object has arrived in the child.
+        return 0 if self._sizes == (1, 1) else int(os.environ.get("LOCAL_RANK") or 0)
+
+    def node_rank(self) -> int:
+        launch = self._launch
+        if self._sizes == (1, 1) and not launch.is_external:
+            return 0
+        if launch.node_rank is None:  # A fair guess, until the rendezvous.
+            return launch.rank // (launch.local_world_size or launch.world_size)
+        return launch.node_rank
+
+    def set_global_rank(self, rank: int) -> None:
+        """Does nothing: the rank follows from the launch."""
+
+    def set_world_size(self, size: int) -> None:
+        construction = lightning_setup.construction()
+        strategy = construction.strategy if construction else None
+        if strategy is not None:  # This object may have served another Trainer before.
+            self._is_followed = hasattr(strategy, "_follow_launch")
+        if self._is_followed:
+            return
+        if strategy is None:
+            nodes = self._sizes[1] if self._sizes else 1
+            self._sizes = (size // nodes, nodes)
+            return
+        name = type(strategy).__name__
+        if self._launch.is_external and lightning_setup.start_method_of(strategy) != "popen":
+            raise LaunchError(
+                f"{self._launch.launcher} has already started the ranks, and each would start more with this"
+                f" {name}'s start_method. Use strategy=AffinityDDPStrategy() or strategy='ddp'."
+            )
+        self._take_sizes(size // strategy.num_nodes, strategy.num_nodes, name)
+
+    def validate_settings(self, num_devices: int, num_nodes: int) -> None:
+        """Lightning calls this just before it would start any ranks."""
+        if self._is_followed:
+            return
+        self._take_sizes(num_devices, num_nodes, "the strategy")
+        launch = self._launch
+        if not self.creates_processes_externally:
+            startup.prepare_for_children(session.current(), is_placing=False)
+            publishing.publish_for_children(self._launch_to_start())
+        elif launch.is_external and None in (launch.node_rank, launch.local_rank, launch.main_address):
+            self._join(Request(num_devices, num_nodes))
+            check_stock_sizes(num_devices, num_nodes, self._launch, "the strategy")
+        if self.global_rank() == 0:
+            for warning in self._detected.warnings:
+                session.current().warn_once(warning)
+
+    def _take_sizes(self, devices: int, num_nodes: int, strategy: str) -> None:
+        if self._launch.is_external:
+            check_stock_sizes(devices, num_nodes, self._launch, strategy)
+            publishing.publish(self._launch)
+        else:
+            # One of the ranks that we had Lightning start may go on alone.
+            if (devices, num_nodes) != (1, 1) or not exports.has_exports(os.environ):
+                check_unlaunched(devices, num_nodes, os.environ, self._launch)
+            if self._sizes is None and (
+                warning := unused_allocation(devices * num_nodes, num_nodes, os.environ)
+            ):
+                self._detected = replace(self._detected, warnings=(*self._detected.warnings, warning))
+        self._sizes = (devices, num_nodes)
+
+    def _launch_to_start(self) -> Launch:
+        """The launch for a run that starts now. A subclass, or variables set since, may name the address."""
+        launch, late = self._detected, session.current().detect_launch()
+        if "MASTER_ADDR" in dict(late.variables):
+            launch = replace(launch, main_address=late.main_address, hosts="")
+        if "MASTER_PORT" in dict(late.variables):
+            launch = replace(launch, main_port=late.main_port, port_is_ours=False)
+        if type(self).main_address is not EnvironmentMixin.main_address:
+            launch = replace(launch, main_address=self.main_address, hosts="")
+        if type(self).main_port is not EnvironmentMixin.main_port:
+            launch = replace(launch, main_port=self.main_port, port_is_ours=False)
+        if launch.is_external:
+            return launch
+        devices, num_nodes = self._sizes or (1, 1)
+        return replace(
+            launch,
+            rank=self.global_rank(),
+            world_size=self.world_size(),
+            local_rank=self.local_rank(),
+            local_world_size=devices,
+            node_rank=self.node_rank(),
+            num_nodes=num_nodes,
+            main_port=self.main_port,
+        )
+
+    def _join(self, request: Request) -> None:
+        join(session.current(), self._detected, request, startup.DEFAULT_TIMEOUT)
+
+    def _refuse_copies(self, strategy: str, *, is_fit: bool) -> None:
+        launch = self._launch
+        # Evaluating on one device, after training on all, is Lightning's own advice.
+        has_run_together = exports.has_exports(os.environ)
+        if (
+            (launch.is_external or launch.per_node)
+            and launch.world_size > 1
+            and (is_fit or not has_run_together)
+        ):
+            raise LaunchError(
+                f"{launch.launcher} started {launch.world_size} ranks, but Lightning chose the strategy"
+                f" {strategy}, so each would run as an independent copy. Use strategy=AffinityDDPStrategy(),"
+                " or set num_nodes and devices to match the launch. If you want copies, set"
+                " DISTINIT_LAUNCHER=none."
+            )
+
+
+def replace_guess(guess: Any, package: packages.LightningPackage) -> Any:
+    """Our environment in place of Lightning's guess, unless that is for a launcher that we can't read."""
+    knows_more = isinstance(guess, (package.environment("LSFEnvironment"), package.environment("MPIEnvironment")))
+    try:
+        ours = package.ours("SlurmAutoEnv")()
+    except LaunchError:
+        if knows_more:
+            return guess
+        raise
+    return guess if knows_more and not ours._launch.is_external else ours
+
+
+def launch_from(strategy: Any) -> Launch:
+    """The launch according to a cluster environment that the user has chosen."""
+    environment = strategy.cluster_environment
+    return Launch(
+        type(environment).__name__,
+        strategy.global_rank,
+        strategy.world_size,
+        local_rank=strategy.local_rank,
+        node_rank=strategy.node_rank,
+        main_address=environment.main_address,
+        main_port=environment.main_port,
+    )

@@ -1,0 +1,402 @@
+"""Our strategies, as mixins for any of Lightning's. The hooks stand in the order in which it calls them."""
+
+import logging
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from datetime import timedelta
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from lightning_distinit import logs, session, startup
+from lightning_distinit.compat import lightning_setup
+from lightning_distinit.integrations import packages, script
+from lightning_distinit.integrations.environment import EnvironmentMixin, launch_from, replace_guess
+from lightning_distinit.integrations.launcher import InPlaceLauncher, relaying_sigterm
+from lightning_distinit.integrations.trainer_run import TrainerRun
+from lightning_distinit.launch import Launch, publishing
+from lightning_distinit.launch.request import Request, check_request, own_gpus
+from lightning_distinit.options import Options
+from lightning_distinit.placement.affinity import Affinity
+from lightning_distinit.placement.loader import bind_workers, oversubscription
+
+if TYPE_CHECKING:
+
+    class _Strategy(Any):  # type: ignore[misc]
+        """Stands for a strategy of any of Lightning's packages, whose types contradict each other."""
+
+else:
+    _Strategy = object
+
+_T = TypeVar("_T")
+_log = logging.getLogger("lightning_distinit")
+
+
+class StrategyMixin(_Strategy):
+    """What a Trainer's strategy and Fabric's have in common: the start, loaders and checkpoint files."""
+
+    num_nodes: int
+    parallel_devices: Any
+
+    def __init__(
+        self,
+        *args: Any,
+        affinity: Affinity = "exclusive",
+        l2_fetch_granularity: int | Literal["auto"] | None = "auto",
+        configure_logging: bool = True,
+        failure_guard: bool = True,
+        stall_timeout: timedelta | None = None,
+        preemption_checkpoint: str | Path | None = None,
+        **kwargs: Any,
+    ) -> None:
+        """Takes all arguments of Lightning's own strategy, and these.
+
+        Args:
+            affinity: ``"exclusive"`` gives each rank cores of its own next to its GPU, ``"node"`` all CPUs
+                next to its GPU, and a list names the CPUs of each local rank. ``None`` leaves CPUs and
+                threads alone.
+            l2_fetch_granularity: Bytes that the GPU fetches on an L2 miss: 32, 64, 128, ``None`` for the
+                driver's choice, or ``"auto"``, which keeps that unless another is clearly faster.
+            configure_logging: Whether to show information from rank 0 only, and mark other ranks' messages.
+            failure_guard: Whether one rank's failure ends the whole job in seconds, and SIGTERM stops all
+                ranks at the same step.
+            stall_timeout: End the job when a run has made no progress for this long.
+            preemption_checkpoint: Where to save on SIGTERM, or ahead of Slurm's time limit, before exiting.
+        """
+        self._options = Options(
+            affinity, l2_fetch_granularity, configure_logging, failure_guard, stall_timeout, preemption_checkpoint
+        )
+        if isinstance(self, FabricAffinityMixin):
+            self._options.check_without_trainer()
+        self._request = Request()
+        self._candidates: list[torch.device] = []  # The devices that this rank may take.
+        self._users_threads: int | None = None
+        super().__init__(*args, **kwargs)
+
+    def __repr__(self) -> str:
+        packages.refuse_other_package(self, is_plugin=False)
+        return str(super().__repr__())
+
+    # While the Trainer or Fabric is built: take devices and num_nodes from the launch, or check them.
+
+    @property
+    def cluster_environment(self) -> Any:
+        return self._environment
+
+    @cluster_environment.setter
+    def cluster_environment(self, environment: Any) -> None:
+        construction = lightning_setup.construction()
+        if environment is not None and construction and not construction.has_environment:
+            environment = replace_guess(environment, packages.package_of(type(self)))
+        self._environment = environment
+
+    def set_world_ranks(self) -> None:
+        if not self._candidates:
+            self._users_threads = session.current().threads.users_size()  # `fabric run` launches nothing.
+            self._candidates = list(self.parallel_devices or ())
+            if self._candidates and self._our_environment:
+                self._follow_launch(self._our_environment)
+        if stock := getattr(super(), "set_world_ranks", None) or getattr(super(), "_set_world_ranks", None):
+            stock()
+        if self._options.configure_logging:
+            logs.configure_for(self.global_rank)
+
+    def _follow_launch(self, environment: EnvironmentMixin) -> None:
+        environment._is_followed = True
+        launch, count = environment._launch, len(self._candidates)
+        construction = lightning_setup.construction()
+        is_unset = construction is None or str(construction.devices).strip() in ("auto", "-1")
+        num_nodes = self.num_nodes if self.num_nodes > 1 else None
+        if launch.is_external:
+            # The one device that each rank takes anyway counts as left out.
+            is_default = count == self.accelerator.auto_device_count() and (count == 1 or is_unset)
+            self._request = Request(None if is_default else count, num_nodes)
+            check_request(self._request, launch)
+            publishing.publish(launch)
+            lightning_setup.set_start_method(self, "popen")  # The ranks exist already.
+            if self._candidates[0].type == "cuda":
+                indices = own_gpus([device.index for device in self._candidates], launch)
+                self._candidates = [torch.device("cuda", index) for index in indices]
+            self._spread_devices(launch)
+            return
+        if launch.per_node:
+            self.num_nodes = num_nodes or launch.num_nodes or 1
+        if self._candidates[0].type == "cpu" and is_unset and dist.is_initialized():
+            # A later Trainer, in ranks that Lightning has started for an earlier one.
+            self._candidates *= max(1, dist.get_world_size() // self.num_nodes)
+            self.parallel_devices = list(self._candidates)
+        environment._take_sizes(len(self._candidates), self.num_nodes, type(self).__name__)
+
+    def _spread_devices(self, launch: Launch, own: torch.device | None = None) -> None:
+        """Lightning wants a device for each local rank, though it only uses this rank's."""
+        local_size = launch.local_world_size or max(self._request.devices or 1, self.local_rank + 1)
+        devices = [self._candidates[rank % len(self._candidates)] for rank in range(local_size)]
+        if own is not None:
+            devices[self.local_rank] = own
+        self.parallel_devices = devices
+        self.num_nodes = launch.num_nodes or self._request.num_nodes or -(-launch.world_size // local_size)
+
+    def _configure_launcher(self) -> None:
+        super()._configure_launcher()
+        if self.launcher is None:
+            lightning_setup.set_launcher(self, InPlaceLauncher())
+        lightning_setup.wrap_launch(self.launcher, self._launch)
+
+    # When a run starts: Lightning may start the other ranks, and then each joins the job.
+
+    def _launch(self, launch: Callable[..., _T], function: Callable[..., Any], *args: Any, **kwargs: Any) -> _T:
+        own, environment, launcher = session.current(), self._our_environment, self.launcher
+        self._users_threads = own.threads.users_size()
+        only_waits = lightning_setup.start_method_of(self) != "popen"
+        with ExitStack() as stack:
+            if only_waits or (self.world_size == 1 and not (environment and environment._launch.is_external)):
+                stack.enter_context(publishing.temporarily())
+            if only_waits or not self.cluster_environment.creates_processes_externally:
+                startup.prepare_for_children(own, is_placing=self._options.affinity is not None)
+                if environment:
+                    publishing.publish_for_children(environment._launch_to_start())
+            if not only_waits:
+                stack.enter_context(own.teardown.watching(lambda: getattr(launcher, "procs", ())))
+            elif self._options.failure_guard:
+                stack.enter_context(relaying_sigterm(launcher))
+            return launch(partial(self._run_in_rank, function), *args, **kwargs)
+
+    def _run_in_rank(self, function: Callable[..., _T], *args: Any, **kwargs: Any) -> _T:
+        """Surrounds what was launched, in each rank."""
+        try:
+            return function(*args, **kwargs)
+        except Exception as error:
+            if monitor := session.current().monitor:  # A spawned rank's exception passes no excepthook.
+                monitor.wait_for_cause(error)
+            raise
+
+    def setup_environment(self) -> None:
+        self.set_world_ranks()  # A spawned child has only now learnt its rank.
+        own, environment = session.current(), self._our_environment
+        is_parent = lightning_setup.start_method_of(self) == "popen"
+        children = list(getattr(self.launcher, "procs", ())) if is_parent else []
+        config = startup.StartConfig(
+            launch=environment._launch_to_start() if environment else launch_from(self),
+            options=self._options,
+            request=self._request,
+            devices=self._candidates if environment else [self.root_device],
+            backend=self._backend,
+            timeout=lightning_setup.timeout_of(self) or startup.DEFAULT_TIMEOUT,
+            users_threads=self._users_threads,
+            children=[child.pid for child in children],
+        )
+        launch, device = startup.start_rank(own, config)
+        if own.monitor and children:
+            own.child_ranks += children
+            lightning_setup.stop_watching_children(self.launcher)
+        self._begin_run()
+        if environment and launch.is_external:
+            self._spread_devices(launch, device)
+        if not hasattr(super(), "setup_distributed"):  # Sharded strategies and Fabric's have no such hook.
+            self.accelerator.setup_device(self.root_device)
+            self._make_group()
+        super().setup_environment()
+        own.binding.gloo.update()  # A device mesh has groups of its own.
+
+    def _begin_run(self) -> None:
+        script.begin_run(self._options)
+
+    def setup_distributed(self) -> None:
+        self._make_group()
+        super().setup_distributed()
+
+    def _make_group(self) -> None:
+        """Lightning then finds the group made."""
+        if session.current().device is not None:
+            startup.make_group(session.current(), self._backend, lightning_setup.timeout_of(self))
+
+    # Data.
+
+    @property
+    def distributed_sampler_kwargs(self) -> Any:
+        """Nodes may have different numbers of ranks. A strategy that splits the data its own way keeps that."""
+        stock = super().distributed_sampler_kwargs
+        by_nodes = {"num_replicas": self.num_nodes * len(self.parallel_devices or ()), "rank": self.global_rank}
+        is_by_nodes = stock == by_nodes and not hasattr(type(self), "device_mesh")
+        return {**by_nodes, "num_replicas": self.world_size} if is_by_nodes else stock
+
+    def process_dataloader(self, dataloader: Any) -> Any:
+        cpus = session.current().binding.worker_cpus()
+        bind_workers(dataloader, cpus)
+        if self.is_global_zero and (warning := oversubscription(dataloader, cpus)):
+            session.current().warn_once(warning, key="too many workers")
+        return super().process_dataloader(dataloader)
+
+    # Checkpoint files are written atomically. A writer of the user's own is left as it is.
+
+    @property
+    def checkpoint_io(self) -> Any:
+        lightning_setup.fill_empty_wrapper(self, self._atomic_writer)
+        return super().checkpoint_io
+
+    @checkpoint_io.setter
+    def checkpoint_io(self, writer: Any) -> None:
+        super(StrategyMixin, type(self)).checkpoint_io.fset(self, writer)
+
+    def save_checkpoint(self, *args: Any, **kwargs: Any) -> None:
+        with ExitStack() as stack:
+            with suppress(NotImplementedError):  # Fabric's sharded strategies have no writer.
+                usual = self.checkpoint_io
+                if type(usual) is packages.package_of(type(self)).plugin("TorchCheckpointIO"):
+                    stack.callback(setattr, self, "checkpoint_io", usual)
+                    self.checkpoint_io = self._atomic_writer()
+            if monitor := session.current().monitor:
+                stack.enter_context(monitor.saving())
+            super().save_checkpoint(*args, **kwargs)
+
+    def _atomic_writer(self) -> object:
+        return packages.package_of(type(self)).ours("_AtomicCheckpointIO")()
+
+    @property
+    def _our_environment(self) -> EnvironmentMixin | None:
+        return self._environment if isinstance(self._environment, EnvironmentMixin) else None
+
+    @property
+    def _backend(self) -> str:
+        chosen: str | None = getattr(self, "process_group_backend", None)
+        return chosen or dist.Backend.default_device_backend_map.get(self._candidates[0].type, "gloo")
+
+
+class FabricAffinityMixin(StrategyMixin):
+    """Gives a Fabric strategy the behaviour and the arguments of Fabric's ``AffinityDDPStrategy``."""
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        packages.check_bases(cls, StrategyMixin, is_for_fabric=True)
+
+    def _set_world_ranks(self) -> None:
+        self.set_world_ranks()
+
+
+class AffinityMixin(StrategyMixin):
+    """Gives a Trainer's strategy the behaviour and the arguments of ``AffinityDDPStrategy``.
+
+    Example::
+
+        class MyStrategy(AffinityMixin, DeepSpeedStrategy): ...
+    """
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        packages.check_bases(cls, StrategyMixin, is_for_fabric=False)
+
+    @property
+    def _run(self) -> TrainerRun | None:
+        """It is kept on the session, because a strategy gets copied and pickled."""
+        for run in reversed(session.current().runs):
+            if isinstance(run, TrainerRun) and run.trainer.strategy is self:
+                return run
+        return None
+
+    # Each hook tells the run where the Trainer is.
+
+    def _run_in_rank(self, function: Callable[..., _T], *args: Any, **kwargs: Any) -> _T:
+        trainer: Any = getattr(function, "__self__", None)
+        if not hasattr(trainer, "fit_loop"):  # The user has called the launcher directly.
+            return function(*args, **kwargs)
+        return TrainerRun(session.current(), trainer, self._options).call(partial(function, *args, **kwargs))
+
+    def _begin_run(self) -> None:
+        if run := self._run:
+            run.on_ranks_joined()
+
+    def load_checkpoint(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
+        checkpoint: dict[str, Any] = super().load_checkpoint(*args, **kwargs)
+        if run := self._run:
+            run.on_load_checkpoint(checkpoint)
+        return checkpoint
+
+    def process_dataloader(self, dataloader: Any) -> Any:
+        if run := self._run:
+            run.on_dataloader(dataloader)
+        return super().process_dataloader(dataloader)
+
+    def on_train_start(self) -> None:
+        super().on_train_start()
+        if run := self._run:
+            run.on_train_start()
+
+    def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
+        if run := self._run:
+            run.on_train_batch_start(batch_idx)
+        super().on_train_batch_start(batch, batch_idx)
+
+    def pre_backward(self, closure_loss: torch.Tensor) -> None:
+        if run := self._run:
+            run.note_progress()
+        super().pre_backward(closure_loss)
+
+    def on_validation_start(self) -> None:
+        if run := self._run:
+            run.on_evaluation_start()
+        super().on_validation_start()
+
+    def on_test_start(self) -> None:
+        if run := self._run:
+            run.on_evaluation_start()
+        super().on_test_start()
+
+    def on_predict_start(self) -> None:
+        if run := self._run:
+            run.on_evaluation_start()
+        super().on_predict_start()
+
+    def validation_step(self, *args: Any, **kwargs: Any) -> Any:
+        if run := self._run:
+            run.on_evaluation_batch()
+        return super().validation_step(*args, **kwargs)
+
+    def test_step(self, *args: Any, **kwargs: Any) -> Any:
+        if run := self._run:
+            run.on_evaluation_batch()
+        return super().test_step(*args, **kwargs)
+
+    def predict_step(self, *args: Any, **kwargs: Any) -> Any:
+        if run := self._run:
+            run.on_evaluation_batch()
+        return super().predict_step(*args, **kwargs)
+
+    def save_checkpoint(self, checkpoint: dict[str, Any], filepath: str | Path, storage_options: Any = None) -> None:
+        run = self._run
+        if run and run.is_broken:
+            _log.warning("lightning-distinit: %s is not saved, as a collective has failed.", filepath)
+            return
+        if run:
+            run.on_save_checkpoint(checkpoint)
+        super().save_checkpoint(checkpoint, filepath, storage_options)
+
+    # After an exception, callbacks that save use these three, and would wait for ranks that never come.
+
+    def barrier(self, *args: Any, **kwargs: Any) -> None:
+        if self._may_use_collectives():
+            super().barrier(*args, **kwargs)
+
+    def broadcast(self, obj: _T, src: int = 0) -> _T:
+        return super().broadcast(obj, src) if self._may_use_collectives() else obj
+
+    def reduce_boolean_decision(self, decision: bool, all: bool = True) -> bool:
+        return super().reduce_boolean_decision(decision, all) if self._may_use_collectives() else decision
+
+    def _may_use_collectives(self) -> bool:
+        run = self._run
+        return run is None or run.may_use_collectives()
+
+    def on_exception(self, exception: BaseException) -> None:
+        startup.explain(session.current(), exception)
+        super().on_exception(exception)
+
+    def teardown(self) -> None:
+        """The process group stays, so that ``test`` can follow ``fit``."""
+        try:
+            super().teardown()
+        finally:
+            if (run := self._run) and run.error is not None:
+                run.end()

@@ -1,0 +1,205 @@
+"""One call of a Trainer's ``fit``, ``validate``, ``test`` or ``predict``, as a ``Run``."""
+
+import logging
+import math
+import signal
+import warnings
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import torch
+from torch.utils.data import DataLoader
+
+from lightning_distinit.compat import lightning_loops
+from lightning_distinit.gpu import l2
+from lightning_distinit.gpu.l2_trial import Trial
+from lightning_distinit.integrations import data_position, packages
+from lightning_distinit.monitor.messages import STOPPED_STATUS, StopAt
+from lightning_distinit.options import Options
+from lightning_distinit.run import slurm
+from lightning_distinit.run.requeue import Requeue
+from lightning_distinit.run.run import REQUEUE, SIGTERM, Run, RunConfig
+from lightning_distinit.run.workers import shield_workers
+from lightning_distinit.session import Session
+
+if TYPE_CHECKING:
+    from lightning.pytorch import Trainer
+
+_T = TypeVar("_T")
+_log = logging.getLogger("lightning_distinit")
+
+
+class TrainerRun(Run):
+    """Knows where a Trainer can stop and resume. All that it changes in the Trainer is undone at its end."""
+
+    def __init__(self, session: Session, trainer: "Trainer", options: Options) -> None:
+        super().__init__(session)
+        self.trainer, self._options = trainer, options
+        self._package = packages.package_of(type(trainer))
+        self._stop_exception = self._package.load("utilities.exceptions", "SIGTERMException")
+        self._is_fit = trainer.state.fn == "fit"
+        self._has_loader = self._has_trained = False
+        self._shapes: list[list[int]] = []
+        self._resumption: data_position.Resumption | None = None
+        self._l2_trial: Trial | None = None
+        saver = self._package.load("callbacks", "OnExceptionCheckpoint")
+        self.config = RunConfig(
+            stall_timeout=options.stall_timeout,
+            stop_signals={int(signal.SIGTERM): SIGTERM},
+            checkpoint=options.preemption_checkpoint if self._is_fit else None,
+            saves_on_sigterm=bool(options.preemption_checkpoint)
+            or any(
+                isinstance(callback, saver) or getattr(callback, "save_on_exception", False)
+                for callback in getattr(trainer, "callbacks", ())
+            ),
+            flush=self._flush_loggers,
+        )
+        if options.failure_guard:
+            self._take_over_requeueing()
+
+    def call(self, function: Callable[[], _T]) -> _T:
+        """After an exception the run goes on through Lightning's hooks, and the strategy's teardown ends it."""
+        try:
+            result = function()
+            self._stop_if(self.pass_boundary())
+        except BaseException as error:
+            self.fail(error, is_stop=self.has_stopped and isinstance(error, self._stop_exception))
+            raise
+        self.end()
+        return result
+
+    def on_ranks_joined(self) -> None:
+        monitor = self.session.monitor
+        if monitor is None or monitor.world_size != self.trainer.world_size:
+            return
+        if not lightning_loops.take_over_signals(self.undo, self.trainer, self._after_batch, self._after_epoch):
+            _log.warning("lightning-distinit: This version of Lightning must handle signals by itself.")
+            self.config = replace(self.config, stop_signals={})
+        self.begin(self.config, monitor)
+
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        """Only the checkpoint that the run starts from counts: callbacks may load others later."""
+        if not self._is_resumable or self._has_loader or self._resumption:
+            return
+        self._resumption = data_position.Resumption(self.trainer, checkpoint)
+        self.undo.callback(self._resumption.finish)
+        if self.config.requeue and self.trainer.is_global_zero:
+            before = checkpoint.get("hyper_parameters", {})
+            self.config.requeue.warn_of_changes(before, self.trainer.lightning_module.hparams)
+        # We give this warning ourselves, where it is true.
+        warnings.filterwarnings("ignore", "You're resuming from a checkpoint that ended before the epoch ended")
+
+    def on_dataloader(self, loader: Any) -> None:
+        self._has_loader = True
+        if self.trainer.training:
+            if (shape := data_position.shape_of(loader)) and shape not in self._shapes:
+                self._shapes.append(shape)
+            if self._resumption and not self._has_trained:
+                self._resumption.prepare(loader)
+        if self.monitor and isinstance(loader, DataLoader) and loader.num_workers:
+            shield_workers(self.undo, loader, self.config.stop_signals)
+
+    def on_train_start(self) -> None:
+        device = self.trainer.strategy.root_device
+        if self._options.l2_fetch_granularity == "auto" and device.type == "cuda":
+            with suppress(OSError):  # The start has warned of that.
+                # An earlier fit may have chosen another size, for another model.
+                usual = l2.granularity(self.session.drivers_l2_sizes.setdefault(device, l2.granularity()))
+                self._l2_trial = Trial(usual, l2.apply, torch.cuda.synchronize)
+                self.undo.callback(self._l2_trial.interrupt)
+
+    def on_train_batch_start(self, index: int) -> None:
+        self.note_progress()
+        if index == 0 and self.monitor:
+            self.monitor.scan_children()
+        if (trial := self._l2_trial) is None:
+            return
+        if index == 0:
+            trial.interrupt()
+        if index % self.trainer.accumulate_grad_batches == 0:
+            trial.after_step()
+        if trial.choice is not None:
+            if trial.speed_up > 1:
+                _log.info("L2 fetch size %d B: steps are %.2f times as fast.", trial.choice, trial.speed_up)
+            self._l2_trial = None
+
+    def on_evaluation_start(self) -> None:
+        if self._l2_trial:
+            self._l2_trial.interrupt()
+        if not (self._is_fit and self.trainer.validating and self._would_lose_gradients()):
+            self._stop_if(self.pass_boundary(self._evaluation_batches()))
+        if self.monitor:
+            self.monitor.scan_children()
+
+    def on_evaluation_batch(self) -> None:
+        self._stop_if(self.pass_evaluation_batch())
+
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        if self._is_resumable:
+            is_stop = self.has_stopped and self.error is None
+            data_position.record(checkpoint, self.trainer, self._shapes, is_stop=is_stop)
+
+    @property
+    def _is_resumable(self) -> bool:
+        return bool(self.config.checkpoint or self.config.requeue)
+
+    def _after_batch(self, is_last: bool) -> None:
+        """The last batch's boundary comes after the epoch's own hooks."""
+        self._has_trained = True
+        if not is_last and not self._would_lose_gradients():
+            self._stop_if(self.pass_boundary())
+
+    def _after_epoch(self) -> None:
+        self._stop_if(self.pass_boundary())
+
+    def _would_lose_gradients(self) -> bool:
+        """Gradients that have been accumulated are in no checkpoint."""
+        saves = self._is_resumable or self.config.saves_on_sigterm
+        return saves and lightning_loops.is_accumulating(self.trainer)
+
+    def _evaluation_batches(self) -> int:
+        """0 if the length is unknown. It may then differ between ranks, which can't stop in the middle."""
+        stage = {"sanity_check": "sanity_val", "test": "test", "predict": "predict"}
+        batches = getattr(self.trainer, f"num_{stage.get(self.trainer.state.stage or '', 'val')}_batches")
+        total = sum(batches) if isinstance(batches, list) else batches
+        return 0 if total == math.inf else int(total)
+
+    def _stop_if(self, stop: StopAt | None) -> None:
+        if stop is None:
+            return
+        trainer = self.trainer
+        if self._is_fit and (trainer.validating or trainer.sanity_checking):
+            lightning_loops.rewind_validation(trainer)
+        self.stop(stop, trainer.global_step, self._save, trainer.strategy.barrier)
+        lightning_loops.set_received_sigterm(trainer, True)
+        raise self._stop_exception(STOPPED_STATUS)
+
+    def _save(self, path: str | Path) -> None:
+        self.trainer.save_checkpoint(path, weights_only=False)
+        self.trainer.strategy.checkpoint_io.teardown()  # An asynchronous write must end first.
+
+    def _flush_loggers(self) -> None:
+        for logger in self.trainer.loggers:
+            logger.finalize("failed")
+
+    def _take_over_requeueing(self) -> None:
+        environment: Any = getattr(self.trainer.strategy, "cluster_environment", None)
+        job, is_slurms = slurm.job_name(), isinstance(environment, self._package.environment("SLURMEnvironment"))
+        if not (job and is_slurms and environment.auto_requeue):
+            return
+        requeue = Requeue(self.session, job, str(self.trainer.default_root_dir)) if self._is_fit else None
+        lightning_loops.take_over_resuming(
+            self.undo, self.trainer, lambda path: requeue.choose(path, self._step_of) if requeue else path
+        )
+        signals = {int(environment.requeue_signal): REQUEUE} if environment.requeue_signal else {}
+        self.config = replace(self.config, requeue=requeue, stop_signals={**self.config.stop_signals, **signals})
+
+    def _step_of(self, path: str | Path) -> int:
+        if Path(path).is_dir():  # Shards. DeepSpeed's have no such file, and count as step 0.
+            path = Path(path, "meta.pt")
+            if not path.exists():
+                return 0
+        return int(self.trainer.strategy.checkpoint_io.load_checkpoint(path).get("global_step", 0))

@@ -1,0 +1,276 @@
+"""The rank's end of the failure guard: what it reports to its monitor, and how it ends when told to."""
+
+import atexit
+import enum
+import faulthandler
+import logging
+import multiprocessing
+import os
+import select
+import socket
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, wait
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
+from typing import NoReturn
+
+from lightning_distinit import deadlines
+from lightning_distinit.compat import c10d, interpreter
+from lightning_distinit.compat.exit_status import ExitReporter
+from lightning_distinit.monitor import introspection
+from lightning_distinit.monitor.connection import Connection
+from lightning_distinit.monitor.messages import (
+    CoordinatorLost,
+    Detach,
+    EndingItself,
+    EndJob,
+    Exited,
+    Exiting,
+    Failed,
+    Heartbeat,
+    Leaving,
+    Message,
+    Raised,
+    RaiseVerdict,
+    ReportPosition,
+    RunEnded,
+    RunStarted,
+    Saving,
+    ScanChildren,
+    SignalReceived,
+    StopAt,
+)
+from lightning_distinit.monitor.rank_monitor import DUMP_STACKS
+from lightning_distinit.monitor.stop_agreement import StopAgreement
+
+_log = logging.getLogger("lightning_distinit")
+_SECONDS_BETWEEN_HEARTBEATS = 0.25
+
+
+@dataclass(frozen=True)
+class RankSockets:
+    """The rank's ends of the sockets to its monitor."""
+
+    control: Connection
+    coordinator: Connection
+    """The monitor uses it. The rank holds it too, so that a monitor which dies doesn't look like a dead rank."""
+    opened: ExitStack
+    """Closes them all."""
+    status: socket.socket
+    signals: socket.socket
+    crash: socket.socket
+
+
+@dataclass(frozen=True)
+class RunCallbacks:
+    """What the client's thread calls during a run."""
+
+    on_signal: Callable[[int], None] = lambda number: None
+    """A signal has arrived, which the main thread may not have handled yet."""
+    flush: Callable[[], None] = lambda: None
+    """The job has failed because of another rank, and there is little time."""
+
+
+class _Phase(enum.Enum):
+    """What the main thread is doing."""
+
+    IDLE = enum.auto()
+    RUNNING = enum.auto()
+    HANDLING = enum.auto()  # An exception has left the run, and the framework's hooks are handling it.
+    EXITING = enum.auto()  # An exception has left the script.
+
+
+class MonitorClient:
+    """Its thread reads the monitor's messages, sends heartbeats, and ends the process when the job fails."""
+
+    def __init__(self, sockets: RankSockets, rank: int, world_size: int) -> None:
+        self.rank, self.world_size = rank, world_size
+        self.send, self.wakeup = sockets.control.send, sockets.signals
+        self.agreement = StopAgreement(rank, self.send)
+        self.has_coordinator = True
+        self._sockets, self._undo = sockets, sockets.opened
+        self._phase, self._run, self._callbacks = _Phase.IDLE, RunStarted(0), RunCallbacks()
+        self._progress = 0
+        self._failure: Future[EndJob] = Future()
+        self._raised_together: dict[int, Future[bool]] = {}  # By run.
+        self._save_lock = threading.RLock()
+        self._is_any_rank_exiting = self._is_detached = False
+
+        self._exit_reporter = ExitReporter(self._undo, sockets.status)
+        if not faulthandler.is_enabled():
+            faulthandler.enable(sockets.crash.fileno(), all_threads=False)
+            self._undo.callback(faulthandler.disable)
+        self.hook_uncaught_exceptions()
+        atexit.register(self._at_exit)
+        self._undo.callback(atexit.unregister, self._at_exit)
+        threading.Thread(target=self._listen, name="distinit-monitor", daemon=True).start()
+
+    def begin_run(self, run: RunStarted, callbacks: RunCallbacks) -> None:
+        self._phase, self._run, self._callbacks = _Phase.RUNNING, run, callbacks
+        if run.stall_timeout:
+            faulthandler.register(DUMP_STACKS, 2, all_threads=True)
+            self._undo.callback(faulthandler.unregister, DUMP_STACKS)
+        self.send(run)
+
+    def end_run(self) -> None:
+        if self._phase in (_Phase.RUNNING, _Phase.HANDLING):
+            self._phase = _Phase.IDLE
+            self.send(RunEnded())
+
+    def note_progress(self) -> None:
+        self._progress += 1
+        self._block_if_job_failed()
+
+    def scan_children(self) -> None:
+        self.send(ScanChildren())
+
+    @contextmanager
+    def saving(self) -> Iterator[None]:
+        """Meanwhile the job doesn't count as stalled, and a failure leaves this rank time to finish."""
+        self._block_if_job_failed()
+        with self._save_lock:
+            self.send(Saving(True))
+            try:
+                yield
+            finally:
+                self.send(Saving(False))
+
+    def report_exception(self, error: BaseException) -> None:
+        """An exception is leaving the run. If another rank's end has caused it, this doesn't return."""
+        self.wait_for_cause(error)
+        if self._phase is _Phase.RUNNING:
+            self._phase = _Phase.HANDLING
+            text, traceback = introspection.describe(error), introspection.traceback_of(error)
+            self.send(Raised(text, traceback, c10d.collective_count()))
+
+    def wait_for_cause(self, error: BaseException) -> None:
+        """If another rank's end has caused the error, this doesn't return."""
+        if introspection.is_broken_collective(error) and self.has_coordinator and self.world_size > 1:
+            wait([self._failure], deadlines.CAUSE)
+            if self._is_any_rank_exiting:
+                wait([self._failure], deadlines.CAUSE_OF_EXIT - deadlines.CAUSE)
+        self._block_if_job_failed()
+
+    def may_use_collectives(self) -> bool:
+        """Not while handling an exception that the other ranks don't have: they would never answer."""
+        if self._phase is not _Phase.HANDLING or not self.has_coordinator:
+            return True
+        verdict = self._raised_together.setdefault(self._run.run, Future())
+        wait([verdict], deadlines.RAISE_TOGETHER + 2)
+        return verdict.done() and verdict.result()
+
+    def hook_uncaught_exceptions(self) -> None:
+        interpreter.on_uncaught_exception(self._undo, self._on_uncaught)
+
+    def close(self, *, in_fork: bool = False) -> None:
+        """Leave the job as a healthy rank. A forked child only lets go of what it has inherited."""
+        self._is_detached = True
+        if not in_fork:
+            self.send(Leaving())
+            self._exit_reporter.report(0)
+        self._undo.close()
+
+    def _block_if_job_failed(self) -> None:
+        """The main thread must not train or save any more. The client's thread is ending the process."""
+        while self._failure.done() and self._phase is not _Phase.EXITING:
+            with suppress(BaseException):
+                time.sleep(60)
+
+    def _on_uncaught(self, error: BaseException, show: Callable[[], None]) -> None:
+        if self._is_detached or self._phase is _Phase.EXITING or introspection.is_interactive():
+            show()
+            return
+        self.wait_for_cause(error)
+        self._phase, cause = _Phase.EXITING, f"raised {introspection.describe(error)}"
+        self.send(Failed(cause))
+        first = self._failure.result() if wait([self._failure], deadlines.CAUSE).done else None
+        if first is None or first.rank == self.rank or first.cause != cause:  # The same error is shown once.
+            show()
+
+    def _at_exit(self) -> None:
+        if not self._is_detached:
+            self.send(Exiting())
+
+    # The rest runs in the client's thread.
+
+    def _listen(self) -> None:
+        control, readable = self._sockets.control, select.poll()
+        readable.register(control, select.POLLIN)
+        timer = introspection.WaitTimer()
+        while not self._is_detached:
+            messages = control.receive() if readable.poll(_SECONDS_BETWEEN_HEARTBEATS * 1000) else []
+            if messages is None and not self._is_detached:
+                self._sockets.coordinator.send(Exited(0))
+                self._go_on_alone("The guard's monitor process has died")
+                return
+            for message in messages or ():
+                self._handle(message)
+            if self._needs_heartbeat():
+                facts = timer.seconds(), introspection.is_group_asynchronous(), introspection.is_in_debugger()
+                self.send(Heartbeat(c10d.collective_count(), self._progress, *facts))
+            control.flush()
+
+    def _needs_heartbeat(self) -> bool:
+        is_watched = self._run.stall_timeout or self.agreement.is_pending or self._run.run in self._raised_together
+        return self._phase is _Phase.HANDLING or (self._phase is _Phase.RUNNING and bool(is_watched))
+
+    def _handle(self, message: Message) -> None:
+        match message:
+            case EndJob():
+                self._end_process(message)
+            case ReportPosition():
+                self.send(self.agreement.report_position())
+            case StopAt():
+                self.agreement.decide(message)
+            case RaiseVerdict(run, together):
+                self._raised_together.setdefault(run, Future()).set_result(together)
+            case SignalReceived(number):
+                self._callbacks.on_signal(number)
+            case Exiting():
+                self._is_any_rank_exiting = True
+            case Detach():
+                self._is_detached = True
+            case CoordinatorLost(warning):
+                self._go_on_alone(warning)
+
+    def _go_on_alone(self, warning: str) -> None:
+        self.has_coordinator = False
+        self.agreement.go_on_alone()
+        if warning:
+            _log.warning("lightning-distinit: %s. Training goes on, but a failure may now hang the job.", warning)
+
+    def _end_process(self, failure: EndJob) -> None:
+        deadline = time.monotonic() + deadlines.EXIT_WORK
+        self.send(EndingItself(deadlines.EXIT_WORK))
+        self._failure.set_result(failure)
+        if self._phase is not _Phase.EXITING:
+            flusher = threading.Thread(target=_quietly, args=(self._callbacks.flush,), daemon=True)
+            with suppress(RuntimeError):  # No thread can start once the interpreter is exiting.
+                flusher.start()
+                flusher.join(deadlines.FLUSH)
+            self._save_lock.acquire(timeout=max(0.0, deadline - time.monotonic()))
+            if multiprocessing.parent_process():  # The parent reports the first rank to exit.
+                time.sleep(1)
+        # A rank that has raised exits by itself, with the user's exit work, unless a thread holds it back.
+        while self._phase is _Phase.EXITING and time.monotonic() < deadline:
+            if introspection.is_in_debugger():
+                self._is_detached = True
+                self.send(Detach())
+                return
+            time.sleep(0.1)
+        exit_now(failure.status)
+
+
+def exit_now(status: int) -> NoReturn:
+    """Exit with the output flushed, and without waiting for any other thread."""
+    for stream in (sys.stdout, sys.stderr):
+        _quietly(getattr(stream, "flush", str))
+    os._exit(status)
+
+
+def _quietly(action: Callable[[], object]) -> None:
+    with suppress(Exception):
+        action()

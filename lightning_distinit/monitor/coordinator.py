@@ -1,0 +1,119 @@
+"""The process beside rank 0. It holds one connection for each rank, and sends what the policies decide."""
+
+import resource
+import selectors
+import socket
+import time
+from contextlib import suppress
+
+from lightning_distinit.monitor import policies
+from lightning_distinit.monitor.connection import Connection, keep_alive
+from lightning_distinit.monitor.messages import ExitAllowed, Failed, Heartbeat, Hello, Message, Ready
+from lightning_distinit.monitor.state import JobState
+
+_TICK = 0.2
+_SECONDS_TO_JOIN = 60.0
+_LONGEST_HELLO = 1024
+_SPARE_CONNECTIONS = 64
+
+
+class Coordinator:
+    """A connection counts for nothing until it has sent the job's secret."""
+
+    def __init__(self, listener: socket.socket, secret: str, world_size: int) -> None:
+        self._listener, self._secret, self._world_size = listener, secret, world_size
+        self._job = JobState()
+        self._selector = selectors.DefaultSelector()
+        self._strangers: dict[Connection, None] = {}  # The oldest first.
+        self._rank_of: dict[Connection, int] = {}
+        self._connection_of: dict[int, Connection] = {}
+        self._joined: set[int] = set()
+        self._backlogged: set[Connection] = set()
+
+    def serve(self) -> None:
+        """Returns when every rank that has joined is gone."""
+        with suppress(OSError, ValueError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+        self._listener.setblocking(False)
+        self._selector.register(self._listener, selectors.EVENT_READ)
+        ticked = time.monotonic()
+        while self._connection_of or (not self._joined and self._job.now < _SECONDS_TO_JOIN):
+            has_news = False
+            for key, _ in self._selector.select(_TICK):
+                if not isinstance(key.fileobj, Connection):
+                    self._accept()
+                elif key.fileobj.fileno() >= 0:
+                    has_news |= self._read(key.fileobj)
+            if is_tick := (elapsed := time.monotonic() - ticked) >= _TICK:
+                ticked += elapsed
+                self._job.advance(min(elapsed, 1.0))  # Time in which this process was suspended doesn't count.
+                self._backlogged = {connection for connection in self._backlogged if not connection.flush()}
+            if has_news or is_tick:
+                for command in policies.decide(self._job):
+                    self._deliver(command)
+
+    def _accept(self) -> None:
+        try:
+            connection = Connection(self._listener.accept()[0])
+        except OSError:
+            if self._strangers:  # Out of descriptors, perhaps.
+                self._drop(next(iter(self._strangers)))
+            return
+        connection.socket.setblocking(False)
+        self._strangers[connection] = None
+        self._selector.register(connection, selectors.EVENT_READ)
+        if len(self._strangers) > self._world_size - len(self._joined) + _SPARE_CONNECTIONS:
+            self._drop(next(iter(self._strangers)))
+
+    def _read(self, connection: Connection) -> bool:
+        """Returns whether anything has come that can't wait for the next tick."""
+        messages = connection.receive()
+        if connection in self._strangers:
+            if messages and self._admit(connection, messages[0]):
+                del self._strangers[connection]
+            elif messages != [] or len(connection.unread) > _LONGEST_HELLO:
+                self._drop(connection)
+            return False
+        rank = self._rank_of[connection]
+        if messages is None:
+            silent = "can't be reached: its node or link is down"
+            messages = [Failed(silent if connection.timed_out else "was killed (SIGKILL), and its monitor with it")]
+            self._drop(connection)
+        for message in messages:
+            self._job.receive(rank, message)
+        return not all(isinstance(message, Heartbeat) for message in messages)
+
+    def _admit(self, connection: Connection, hello: Message) -> bool:
+        if not (isinstance(hello, Hello) and _is_equal(hello.secret, self._secret)) or hello.rank in self._joined:
+            return False
+        keep_alive(connection.socket)
+        self._rank_of[connection], self._connection_of[hello.rank] = hello.rank, connection
+        self._joined.add(hello.rank)
+        self._job.join(hello.rank, hello.host)
+        for message in filter(None, (Ready(), self._job.failure)):
+            self._send(hello.rank, message)
+        return True
+
+    def _drop(self, connection: Connection) -> None:
+        self._strangers.pop(connection, None)
+        if connection in self._rank_of:
+            del self._connection_of[self._rank_of.pop(connection)]
+        self._selector.unregister(connection)
+        connection.socket.close()
+
+    def _deliver(self, command: Message) -> None:
+        if isinstance(command, ExitAllowed) and command.rank != 0:
+            self._send(command.rank, command)
+            return
+        # Rank 0 comes last: once it has heard, it may exit and have its node cleared, this process included.
+        for rank in sorted(self._connection_of, reverse=True):
+            self._send(rank, command)
+
+    def _send(self, rank: int, message: Message) -> None:
+        if (connection := self._connection_of.get(rank)) and not connection.send(message):
+            self._backlogged.add(connection)
+
+
+def _is_equal(given: str, secret: str) -> bool:
+    """Takes as long wherever they differ. ``hmac`` would load OpenSSL, a quarter of this process's memory."""
+    return sum(ord(a) ^ ord(b) for a, b in zip(given, secret, strict=False)) == 0 and len(given) == len(secret)

@@ -1,0 +1,241 @@
+"""The messages between a rank, its monitor and the coordinator, and their form as lines of JSON.
+
+Nothing that is read is ever unpickled or run. A line is checked against its class's annotations on arrival.
+"""
+
+import json
+from dataclasses import dataclass, fields
+from typing import Any, get_origin
+
+STOPPED_STATUS = 143
+
+
+@dataclass(frozen=True)
+class Message:
+    """The base of all messages. A field may be a number, a boolean, a string or a tuple of integers."""
+
+
+# From a rank to the coordinator. The rank's monitor forwards them, and sends some in the rank's name.
+
+
+@dataclass(frozen=True)
+class Hello(Message):
+    """The first message on a connection."""
+
+    rank: int
+    host: str
+    secret: str
+
+
+@dataclass(frozen=True)
+class RunStarted(Message):
+    """The rank has begun a fit, test or the like. All ranks number their runs alike."""
+
+    run: int
+    stall_timeout: float = 0.0
+    has_steps: bool = True
+    """Without steps, only a rank that keeps another waiting in a collective has stalled."""
+    watches_ctrl_c: bool = False
+
+
+@dataclass(frozen=True)
+class RunEnded(Message):
+    """The run is over, and so is the framework's handling of any exception."""
+
+
+@dataclass(frozen=True)
+class Heartbeat(Message):
+    """How far the rank has come. It is sent only while some policy needs it."""
+
+    collectives: int = 0
+    progress: int = 0
+    """Rises whenever the run passes one of our hooks."""
+    waited: float = 0.0
+    """Seconds in the present collective or backward pass."""
+    is_asynchronous: bool = False
+    is_debugging: bool = False
+
+
+@dataclass(frozen=True)
+class Saving(Message):
+    """The rank begins or ends the writing of a checkpoint."""
+
+    is_saving: bool
+
+
+@dataclass(frozen=True)
+class Raised(Message):
+    """An exception is leaving the run. This is no failure yet, as the user may catch it."""
+
+    text: str
+    traceback: str = ""
+    collectives: int = 0
+
+
+@dataclass(frozen=True)
+class Failed(Message):
+    """The rank can't go on. ``cause`` completes the sentence "rank 1 on node01 ..."."""
+
+    cause: str
+    status: int = 1
+
+
+@dataclass(frozen=True)
+class Exiting(Message):
+    """The rank has begun its exit, and its status is not known yet. The coordinator tells all ranks."""
+
+
+@dataclass(frozen=True)
+class Exited(Message):
+    """The rank's status. Its process waits for ``ExitAllowed``."""
+
+    status: int
+
+
+@dataclass(frozen=True)
+class StopRequested(Message):
+    """The rank asks all ranks to stop at one step. ``reason`` completes "rank 1 on node01 ..."."""
+
+    reason: str
+    grace_period: float
+
+
+@dataclass(frozen=True)
+class Position(Message):
+    """The answer to ``ReportPosition``. The rank waits at its next stopping point until ``StopAt`` comes."""
+
+    point: tuple[int, ...]
+    """The run, the step boundary in it, and the evaluation batch after that boundary."""
+    batches: int = 0
+    """The evaluation batches that this rank has between this boundary and the next."""
+    step_seconds: float = 0.0
+
+
+@dataclass(frozen=True)
+class StopReached(Message):
+    """The rank has come to the agreed point."""
+
+
+# From the coordinator to the ranks.
+
+
+@dataclass(frozen=True)
+class Ready(Message):
+    """The coordinator has accepted a connection, or a monitor has started."""
+
+
+@dataclass(frozen=True)
+class EndJob(Message):
+    """The job has failed because of ``rank``. Every process ends."""
+
+    rank: int
+    host: str
+    cause: str
+    status: int = 1
+    traceback: str = ""
+    stacks: tuple[int, ...] = ()
+    """The ranks that print their Python stacks, in this order."""
+
+
+@dataclass(frozen=True)
+class RaiseVerdict(Message):
+    """Whether all ranks have raised at the same place in this run, and so can still use collectives."""
+
+    run: int
+    together: bool
+
+
+@dataclass(frozen=True)
+class ReportPosition(Message):
+    """Some rank has asked for a stop."""
+
+
+@dataclass(frozen=True)
+class StopAt(Message):
+    """The agreed point, and who has asked for the stop."""
+
+    point: tuple[int, ...]
+    rank: int
+    host: str
+    reason: str
+
+
+@dataclass(frozen=True)
+class ExitAllowed(Message):
+    """This rank has exited in order. If it is rank 0, a scheduler may now end the coordinator."""
+
+    rank: int
+
+
+@dataclass(frozen=True)
+class JobFinished(Message):
+    """All ranks have exited in order."""
+
+
+# Between a rank and its own monitor.
+
+
+@dataclass(frozen=True)
+class ScanChildren(Message):
+    """The rank may have started processes."""
+
+
+@dataclass(frozen=True)
+class SignalReceived(Message):
+    """The monitor has seen a signal arrive at the rank, whose main thread may be too busy to handle it."""
+
+    number: int
+
+
+@dataclass(frozen=True)
+class CtrlCHandled(Message):
+    """The rank is not stuck, or Ctrl-C is not ours to judge."""
+
+
+@dataclass(frozen=True)
+class EndingItself(Message):
+    """The rank has heard ``EndJob``, and will have ended within ``seconds``."""
+
+    seconds: float
+
+
+@dataclass(frozen=True)
+class Leaving(Message):
+    """The rank leaves the job in health, and doesn't wait for the ranks that it has started."""
+
+
+@dataclass(frozen=True)
+class Detach(Message):
+    """The sender has no more use for the other. A monitor that gets this exits, and leaves its rank alone."""
+
+
+@dataclass(frozen=True)
+class CoordinatorLost(Message):
+    """The job goes on without a coordinator."""
+
+    warning: str = ""
+
+
+_CLASSES = {kind.__name__: kind for kind in Message.__subclasses__()}
+
+
+def encode(message: Message) -> bytes:
+    return json.dumps({"type": type(message).__name__, **vars(message)}).encode() + b"\n"
+
+
+def decode(line: bytes) -> Message | None:
+    """``None`` unless the line is a known message, with every field present and of its type."""
+    try:
+        values = json.loads(line)
+        kind = _CLASSES[values.pop("type")]
+        return kind(**{field.name: _checked(values[field.name], field.type) for field in fields(kind)})
+    except (ValueError, TypeError, KeyError, AttributeError, RecursionError):
+        return None
+
+
+def _checked(value: Any, annotation: Any) -> Any:
+    if get_origin(annotation) is tuple:
+        return tuple(_checked(item, int) for item in _checked(value, list))
+    if type(value) is not annotation and not (annotation is float and type(value) is int):
+        raise TypeError(value)
+    return value

@@ -1,0 +1,78 @@
+"""What follows from a rank's exit, death or exception."""
+
+from collections.abc import Iterator
+
+from lightning_distinit import deadlines
+from lightning_distinit.monitor.messages import (
+    STOPPED_STATUS,
+    EndJob,
+    ExitAllowed,
+    Exited,
+    Exiting,
+    Failed,
+    JobFinished,
+    Message,
+    Raised,
+    RaiseVerdict,
+)
+from lightning_distinit.monitor.state import JobState, RankState
+
+
+def rank_failed(job: JobState) -> Iterator[Message]:
+    """End the job when a rank has failed, or has exited with an error outside an agreed stop."""
+    for number, ending in job.endings.items():
+        rank = job.ranks[number]
+        if isinstance(ending, Failed):
+            yield EndJob(number, rank.host, ending.cause, ending.status)
+        elif not _is_orderly(rank, ending):
+            raised = rank.exception.text if rank.exception else ""
+            after = f" after {raised}" if raised and not raised.startswith("SystemExit") else ""
+            yield EndJob(number, rank.host, f"exited with status {ending.status}{after}")
+
+
+def rank_exited(job: JobState) -> Iterator[Message]:
+    """Tell the ranks that one is exiting, let it go once its status is in order, and say when all have gone."""
+    if job.is_any_exiting and not job.has_announced_exit:
+        yield Exiting()
+    leaving = [n for n, end in job.endings.items() if isinstance(end, Exited) and _is_orderly(job.ranks[n], end)]
+    yield from map(ExitAllowed, leaving)
+    if leaving and len(leaving) == len(job.ranks):
+        yield JobFinished()
+
+
+def ranks_raised(job: JobState) -> Iterator[Message]:
+    """Say whether all ranks have raised at one place. Only then can their exception hooks use collectives."""
+    for run in job.first_raised_at.keys() - job.raised_together.keys():
+        places = {(rank.run.run, rank.exception and rank.exception.collectives) for rank in job.ranks.values()}
+        if all(collectives is not None for _, collectives in places):
+            yield RaiseVerdict(run, together=len(places) == 1)
+        elif job.now - job.first_raised_at[run] > deadlines.RAISE_TOGETHER:
+            yield RaiseVerdict(run, together=False)
+
+
+def raised_alone(job: JobState) -> Iterator[Message]:
+    """End the job when a rank has left the run with an exception, and another can't go on without it."""
+    for rank in job.ranks.values():
+        raised = rank.exception
+        if raised is None or job.raised_together.get(rank.run.run, True):
+            continue
+        if job.now - rank.handling_since > deadlines.HANDLE_ALONE and _holds_up_others(job, rank, raised):
+            yield EndJob(rank.number, rank.host, f"raised {raised.text}", traceback=raised.traceback)
+            return
+
+
+def _is_orderly(rank: RankState, exited: Exited) -> bool:
+    return exited.status == 0 or (exited.status == STOPPED_STATUS and rank.stopped_in is not None)
+
+
+def _holds_up_others(job: JobState, rank: RankState, raised: Raised) -> bool:
+    peers = (peer for peer in job.ranks.values() if peer.is_in_run and peer.run.run == rank.run.run)
+    if rank.is_in_run:  # It is stuck in the exception hooks, and the others are not there with it.
+        return any(not peer.exception or peer.exception.collectives != raised.collectives for peer in peers)
+    # The user has caught the exception. That is fine unless a peer sits in a collective that it never came to.
+    return any(
+        not (peer.exception or peer.is_excused)
+        and peer.heartbeat.collectives > raised.collectives
+        and job.now - peer.moved_at > deadlines.RAISE_TOGETHER
+        for peer in peers
+    )

@@ -1,0 +1,145 @@
+"""Binds this process: discovers the machine, plans for all of its ranks, and applies this rank's part."""
+
+import os
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+
+from lightning_distinit.placement import memory, openmp
+from lightning_distinit.placement.advice import advise
+from lightning_distinit.placement.affinity import Affinity, check_affinity
+from lightning_distinit.placement.cpus import current_cpus, move_threads
+from lightning_distinit.placement.discovery import discover
+from lightning_distinit.placement.gloo import GlooScheduling
+from lightning_distinit.placement.machine import Machine
+from lightning_distinit.placement.planner import (
+    CpuBinding,
+    RankResources,
+    explicit_cpus,
+    loader_cpus,
+    plan,
+    thread_count,
+)
+from lightning_distinit.placement.quota import cpu_quota
+
+
+@dataclass(frozen=True)
+class Placement:
+    """The outcome of binding a rank."""
+
+    cpus: frozenset[int]  #: What the process is really on.
+    numa: tuple[int, ...] = ()  #: The nodes that its memory comes from, if it was placed.
+    threads: int | None = None  #: The size for torch's thread pool. None leaves it alone.
+    notices: tuple[str, ...] = ()  #: Equal on all ranks with the same trouble.
+
+
+class ProcessBinding:
+    """This process's CPU mask and memory policy, and what they were before."""
+
+    def __init__(self) -> None:
+        self._before = self._bound = self._for_workers = frozenset[int]()
+        self._memory = memory.MemoryPolicy()
+        self.gloo = GlooScheduling(lambda: min(self._bound) if len(self._bound) == 1 and self.is_bound else None)
+
+    @property
+    def is_bound(self) -> bool:
+        """Whether the process is where we put it. If anyone has changed the mask since, theirs counts."""
+        return bool(self._bound) and self._bound == current_cpus()
+
+    def allowed_cpus(self) -> frozenset[int]:
+        """The CPUs that this process may use: its mask before we or OpenMP narrowed it. Empty off Linux."""
+        if self.is_bound:
+            return self._before
+        current = current_cpus()
+        if current and openmp.binding_variables() and current in (places := openmp.places()):
+            return current.union(*places)
+        return current
+
+    def worker_cpus(self) -> frozenset[int]:
+        """The CPUs for this rank's loader workers. Empty unless the process is bound."""
+        return self._for_workers if self.is_bound else frozenset()
+
+    def bind(self, affinity: Affinity, ranks: Sequence[RankResources], index: int, launcher: str) -> Placement:
+        """Bind this process, which is ``ranks[index]``. Every rank of the machine passes the same ranks.
+
+        Only a wrong ``affinity`` raises. Any other trouble leaves the process where it is, with a notice.
+        """
+        choice = check_affinity(affinity)
+        if choice is None or not all(rank.allowed for rank in ranks):
+            return Placement(current_cpus())
+        if not isinstance(choice, str):
+            explicit_cpus(ranks, choice)
+        try:
+            return self._bind(choice, ranks, index, launcher)
+        except Exception as error:
+            notice = (
+                f"Could not bind ranks to their cores ({type(error).__name__}: {error}), so they stay where "
+                "they were. Pass affinity=None to skip this step."
+            )
+            return Placement(current_cpus(), notices=(notice,))
+
+    def release(self, *, from_openmp: bool = True) -> None:
+        """Undo the binding and the memory policy, so that ranks started from here inherit neither.
+
+        ``from_openmp`` also frees a process that OpenMP, not we, has pinned to one core.
+        """
+        with suppress(OSError):
+            if (from_openmp or self.is_bound) and (allowed := self.allowed_cpus()) != current_cpus():
+                move_threads(allowed)
+            self._bound = frozenset()
+        with suppress(OSError):
+            self._memory.reset()
+
+    def after_fork(self) -> None:
+        """Give a forked child the workers' CPUs. That reaches workers of loaders that no hook shows us."""
+        with suppress(OSError):
+            if cpus := self.worker_cpus():
+                os.sched_setaffinity(0, cpus)
+
+    def _bind(
+        self, choice: str | Sequence[Sequence[int]], ranks: Sequence[RankResources], index: int, launcher: str
+    ) -> Placement:
+        allowed = frozenset().union(*(rank.allowed for rank in ranks))
+        machine = discover(allowed, {rank.gpu for rank in ranks if rank.gpu})
+        bindings = plan(machine, ranks, choice)
+        own, threads = bindings[index], thread_count(machine, bindings, index, cpu_quota())
+
+        notices = []
+        if variables := openmp.binding_variables():
+            notices.append(
+                f"With {' and '.join(variables)} set, OpenMP shrinks the main thread's mask to one core and "
+                f"pins its own threads regardless of other ranks. Run `unset {' '.join(variables)}` before "
+                "the job."
+            )
+        if isinstance(choice, str):
+            notices += advise(machine, ranks, bindings, "" if _mpi_binding_is_off() else launcher)
+
+        if not (self.is_bound and own.cpus == self._bound):
+            before = self.allowed_cpus()
+            move_threads(own.cpus)
+            self._before, self._bound = before, current_cpus()
+        self._for_workers = loader_cpus(machine, bindings, index, ranks[index].allowed)
+        numa, trouble = self._prefer_memory(machine, own)
+        return Placement(current_cpus(), numa, threads, (*notices, *trouble))
+
+    def _prefer_memory(self, machine: Machine, own: CpuBinding) -> tuple[tuple[int, ...], list[str]]:
+        everywhere = machine.nodes_of(machine.cpus)
+        by_default = machine.nodes_of(own.cpus)
+        try:
+            # Preferring every node would gain nothing, and turn off the kernel's own balancing between them.
+            nodes = () if len(everywhere) > 1 and own.numa == everywhere else own.numa
+            usable = memory.usable_nodes()
+            preferred = self._memory.prefer(nodes)
+            return preferred or tuple(node for node in by_default if node in usable) or usable, []
+        except OSError as error:
+            if by_default == own.numa:  # The kernel's default does the same.
+                return by_default, []
+            return by_default, [
+                f"Could not prefer the memory next to each GPU ({error.strerror}), so pages come from the "
+                "node that first touches them. In Docker, allow it with --cap-add SYS_NICE."
+            ]
+
+
+def _mpi_binding_is_off() -> bool:
+    names = ("OMPI_MCA_hwloc_base_binding_policy", "PRTE_MCA_hwloc_default_binding_policy")
+    return any(os.environ.get(name) == "none" for name in names)

@@ -1,0 +1,166 @@
+"""Starts a rank, in the one order that works: rendezvous, monitors, CPU binding, GPU, report, process group."""
+
+import logging
+import os
+import socket
+import sys
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from datetime import timedelta
+from functools import partial
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from lightning_distinit import report
+from lightning_distinit.errors import LaunchError
+from lightning_distinit.gpu import identity, l2, nccl
+from lightning_distinit.launch import Launch
+from lightning_distinit.launch.request import Request
+from lightning_distinit.monitor.startup import start_monitors
+from lightning_distinit.options import Options
+from lightning_distinit.placement.planner import RankResources
+from lightning_distinit.ranges import format_ranges, parse_ranges
+from lightning_distinit.rendezvous.assignment import RankAssignment
+from lightning_distinit.rendezvous.join import join
+from lightning_distinit.report import RankReport
+from lightning_distinit.session import Session
+
+DEFAULT_TIMEOUT = timedelta(minutes=30)
+_log = logging.getLogger("lightning_distinit")
+
+
+@dataclass(frozen=True)
+class StartConfig:
+    """What a front end asks for when it starts a rank."""
+
+    launch: Launch
+    options: Options
+    request: Request
+    devices: Sequence[torch.device]
+    """Those that this rank may take."""
+    backend: str
+    timeout: timedelta
+    users_threads: int | None
+    children: Sequence[int] = ()
+    """The process ids of ranks that this one has started."""
+
+
+def start_rank(session: Session, config: StartConfig) -> tuple[Launch, torch.device]:
+    """Do all that must come before the process group. All ranks call this together, any number of times."""
+    launch, devices = config.launch, config.devices
+    prepare_group(session)
+    if launch.world_size > 1:
+        session.teardown.destroy_lone_group()
+    usual = devices[(launch.rank if launch.local_rank is None else launch.local_rank) % len(devices)]
+    if usual.type == "cuda" and dist.is_initialized():
+        torch.cuda.set_device(getattr(dist.group.WORLD, "bound_device_id", None) or usual)
+    joined = join(
+        session,
+        launch,
+        config.request,
+        config.timeout,
+        backend=config.backend,
+        gpus=[identity.identify(device.index or 0) for device in devices] if usual.type == "cuda" else (),
+        cpus=format_ranges(session.binding.allowed_cpus()),
+    )
+    assert session.launch is not None
+    launch, assignment = session.launch, joined.assignment
+    is_wanted = config.options.under(launch).failure_guard
+    if notice := start_monitors(session, launch, joined.exchange, config.children, is_wanted=is_wanted):
+        assignment.notices.append(notice)
+    device = devices[assignment.local_rank % len(devices) if assignment.gpu is None else assignment.gpu]
+    session.device, session.sees_all_gpus = device, assignment.sees_all_gpus
+    session.report = _bind_rank(session, config, assignment, device)
+    joined.exchange(asdict(session.report), partial(_announce, session, launch, config.backend))
+    return launch, device
+
+
+def make_group(session: Session, backend: str, timeout: timedelta | None) -> None:
+    """Make the process group on the rendezvous store, unless there is one."""
+    if dist.is_initialized():
+        return
+    launch, device = session.launch, session.device
+    assert launch is not None and device is not None and session.rendezvous is not None
+    session.teardown.expect_group(device, timeout or DEFAULT_TIMEOUT)
+    try:
+        dist.init_process_group(
+            backend,
+            store=session.rendezvous.new_store(),
+            rank=launch.rank,
+            world_size=launch.world_size,
+            timeout=timeout,
+            device_id=None if device.type == "cpu" else device,
+        )
+    except RuntimeError as error:
+        explain(session, error)
+        raise
+    session.teardown.note_own_group()
+    adopt_group(session, timeout)
+
+
+def prepare_group(session: Session) -> None:
+    """Call before anybody makes a process group."""
+    session.teardown  # noqa: B018  # Its exit handler must run after the monitors', and so comes first.
+    session.set_variables(nccl.defaults(os.environ))
+
+
+def adopt_group(session: Session, timeout: timedelta | None) -> None:
+    """Look after the process group that exists, whoever has made it."""
+    assert session.device is not None
+    session.teardown.expect_group(session.device, timeout or DEFAULT_TIMEOUT)
+    session.binding.gloo.update()
+    if session.monitor:
+        session.monitor.hook_uncaught_exceptions()  # init_process_group has put a hook of its own on top.
+
+
+def prepare_for_children(session: Session, *, is_placing: bool) -> None:
+    """Undo what an earlier run did to this process, so that the ranks which it starts don't inherit that."""
+    session.binding.release(from_openmp=is_placing)
+    session.teardown.destroy_lone_group()
+
+
+def explain(session: Session, error: BaseException) -> None:
+    """Add the likely cause to an error of NCCL's."""
+    if not session.sees_all_gpus and "SLURM_JOB_ID" in os.environ:
+        nccl.explain_hidden_gpus(error)
+
+
+def _bind_rank(
+    session: Session, config: StartConfig, assignment: RankAssignment, device: torch.device
+) -> RankReport:
+    """Take this rank's cores, and only then make the CUDA context, whose threads and buffers follow them."""
+    options, host = config.options, socket.gethostname()
+    ranks = [RankResources(rank, pci, parse_ranges(cpus, "CPUs")) for rank, pci, cpus in assignment.neighbours]
+    try:
+        placed = session.binding.bind(options.affinity, ranks, assignment.own_index, config.launch.launcher)
+    except ValueError as error:
+        return RankReport(host, str(device), "", 0, error=str(error))
+    if size := config.users_threads or placed.threads:
+        session.threads.resize(size, is_users=config.users_threads is not None)
+    notices = [*config.launch.warnings, *assignment.notices, *placed.notices]
+    granularity = None
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+        if options.l2_fetch_granularity and torch.version.hip is None:
+            torch.cuda.synchronize(device)  # In older torch, set_device(0) makes no context.
+            granularity, notice = l2.apply(options.l2_fetch_granularity)
+            notices += [notice] if notice else []
+    cpus, threads = format_ranges(placed.cpus), torch.get_num_threads()
+    return RankReport(host, str(device), cpus, threads, granularity, notices, numa=placed.numa)
+
+
+def _announce(session: Session, launch: Launch, backend: str, sent: list[Any]) -> list[None]:
+    reports = [RankReport(**fields) for fields in sent]
+    for rank, one in enumerate(reports):
+        if one.error:
+            raise LaunchError(f"rank {rank} on {one.host}: {one.error}")
+    if launch.rank == 0:
+        table = report.table(launch, backend, reports)
+        # Not through a handler: most scripts have none that would show it.
+        if session.is_first(table) and _log.level <= logging.INFO:
+            print(table, file=sys.stderr, flush=True)
+        for notice, text in report.merged_notices(reports).items():
+            session.warn_once(text, key=notice)
+    return [None] * len(reports)
