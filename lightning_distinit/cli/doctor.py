@@ -1,4 +1,4 @@
-"""``distinit doctor``: whether this allocation will train."""
+"""``distinit doctor``: checks whether a job would train on this allocation."""
 
 import argparse
 import os
@@ -9,7 +9,7 @@ from pathlib import Path
 from lightning_distinit.errors import LaunchError, shorten
 
 _MAX_RANKS = 256
-_SECONDS = (1, 86_400)
+_MAX_TIMEOUT = 86_400
 
 
 def register(add_parser: Callable[..., argparse.ArgumentParser]) -> None:
@@ -26,7 +26,7 @@ def register(add_parser: Callable[..., argparse.ArgumentParser]) -> None:
         type=float,
         default=60.0,
         metavar="SECONDS",
-        help="for the ranks to arrive, and for each later step (default: 60)",
+        help="how long to wait for all ranks to join, and for each later step (default: 60)",
     )
     parser.add_argument("--json", action="store_true", help="print one JSON object")
     parser.add_argument("--html", metavar="FILE", help="also write the report as one page, with plots")
@@ -42,7 +42,7 @@ def _run(options: argparse.Namespace) -> None:
     try:
         launch = current_launch()
     except LaunchError as error:
-        sys.exit(rank.refuse(error, settings))
+        sys.exit(rank.report_launch_error(error, settings))
     if launch.is_external and launch.world_size > 1:
         if options.ranks is not None:
             raise ValueError(
@@ -53,8 +53,8 @@ def _run(options: argparse.Namespace) -> None:
     if not launch.is_external and not launch.per_node:
         _check_not_by_hand(dict(launch.variables))
     if options.html is not None and not launch.node_rank:  # Under a launcher, only one node needs the folder.
-        _check_page(options.html)
-    count = options.ranks or (1 if launch.is_external else spawn.usual_count())
+        _check_html_path(options.html)
+    count = options.ranks or (1 if launch.is_external else spawn.default_count())
     if count == 1 and not launch.per_node:
         rank.run(launch, settings)
     sys.exit(spawn.run(count, settings))
@@ -63,12 +63,12 @@ def _run(options: argparse.Namespace) -> None:
 def _check_numbers(ranks: int | None, timeout: float) -> None:
     if ranks is not None and not 1 <= ranks <= _MAX_RANKS:
         raise ValueError(f"--ranks is {shorten(str(ranks))}. Give a number from 1 to {_MAX_RANKS}.")
-    if not _SECONDS[0] <= timeout <= _SECONDS[1]:
-        raise ValueError(f"--timeout is {timeout:g}. Give seconds from {_SECONDS[0]} to {_SECONDS[1]}.")
+    if not 1 <= timeout <= _MAX_TIMEOUT:
+        raise ValueError(f"--timeout is {timeout:g}. Give seconds from 1 to {_MAX_TIMEOUT}.")
 
 
 def _check_not_by_hand(variables: dict[str, str]) -> None:
-    """Each node would examine itself alone, and pass."""
+    """Refuse nodes that are started by hand, because each would check only itself and pass."""
     node = variables.get("NODE_RANK")
     has_peers = "MASTER_ADDR" in variables and os.environ.get("WORLD_SIZE") != "1"
     if node is not None and (int(node) or has_peers):
@@ -80,14 +80,14 @@ def _check_not_by_hand(variables: dict[str, str]) -> None:
         )
 
 
-def _check_page(name: str) -> None:
+def _check_html_path(name: str) -> None:
     path = Path(name)
     try:
-        is_fine = not path.is_dir() and path.parent.is_dir()
-        is_fine = is_fine and os.access(path if path.exists() else path.parent, os.W_OK)
+        is_writable = not path.is_dir() and path.parent.is_dir()
+        is_writable = is_writable and os.access(path if path.exists() else path.parent, os.W_OK)
     except OSError:
-        is_fine = False
-    if not is_fine:
+        is_writable = False
+    if not is_writable:
         raise ValueError(
             f"--html is {shorten(name)!r}, which can't be written. Name a file in a folder of yours."
         )

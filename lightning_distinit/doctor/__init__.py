@@ -1,7 +1,6 @@
-"""``distinit doctor``: will this allocation train?
+"""``distinit doctor``, which checks whether a job would train on this allocation.
 
-On each rank, ``exam`` starts as a job does and runs the ``probes``, and notes each result on the rank's
-``chart``. A second thread, the ``watch``, keeps the deadline and swaps records with the other ranks over
-``boards``, which need no collective. One rank then turns all ``records`` into findings with the pure
-``checks``, and has ``render`` write them. ``spawn`` starts the ranks where no launcher has.
+On each rank, ``dry_run`` starts up as a job does and runs the ``probes``. A ``watchdog`` thread enforces the
+timeout and shares the rank's record through a ``result_store``. One rank then runs the ``checks`` on all
+records and prints the report. ``spawn`` starts the ranks when no launcher has.
 """

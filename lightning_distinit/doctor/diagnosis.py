@@ -1,4 +1,4 @@
-"""All ranks' records, and what the checks find in them."""
+"""Runs every check on the ranks' records."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -10,10 +10,10 @@ from lightning_distinit.doctor.records import Finding, Record
 
 @dataclass(frozen=True)
 class Diagnosis:
+    """The records that were received, sorted by rank, and the findings, with errors first."""
+
     records: Sequence[Record]
-    """By rank. Some may be missing."""
     findings: Sequence[Finding]
-    """Errors first."""
 
     @property
     def status(self) -> int:

@@ -1,4 +1,4 @@
-"""What rank 0 is waiting for: one changing line on a terminal, and elsewhere a line for a long stage."""
+"""Shows rank 0's current stage on stderr."""
 
 import os
 import sys
@@ -7,21 +7,24 @@ from collections.abc import Sequence
 from lightning_distinit.doctor.records import STAGES, Record
 
 _SECONDS_UNTIL_LONG = 5.0
+_ACTIVITIES = STAGES | {"meet": "joining the rendezvous"}
 
 
 class Progress:
-    def __init__(self, *, is_wanted: bool) -> None:
-        self._is_wanted, self._is_terminal = is_wanted, os.isatty(2)
+    """Redraws one line on a terminal. Elsewhere it prints a line for each stage that takes long."""
+
+    def __init__(self, *, is_enabled: bool) -> None:
+        self._is_enabled, self._is_terminal = is_enabled, os.isatty(2)
         self._shown = ""
 
     def show(self, records: Sequence[Record], seconds: float) -> None:
-        if not self._is_wanted:
+        if not self._is_enabled:
             return
         own = records[0]
-        line = f"distinit doctor: {STAGES[own.stage]}"
+        line = f"distinit doctor: {_ACTIVITIES[own.stage]}"
         if self._is_terminal:
             if own.stage == "meet":
-                line += f", {sum(record.has_arrived for record in records)} of {own.world_size} here"
+                line += f", {sum(record.has_arrived for record in records)} of {own.world_size} joined"
             self._draw(line + f" ({seconds:.0f} s)" * (seconds >= 1))
         elif seconds > _SECONDS_UNTIL_LONG and line != self._shown:
             self._shown = line

@@ -1,4 +1,4 @@
-"""The doctor as one rank of a job: from reading the launch to the end of the process."""
+"""Runs the doctor as one rank of a job, from reading the launch to exiting."""
 
 import os
 import signal
@@ -11,54 +11,56 @@ from dataclasses import dataclass
 from typing import NoReturn
 
 from lightning_distinit.doctor import privacy
-from lightning_distinit.doctor.chart import Chart
 from lightning_distinit.doctor.output import Output
 from lightning_distinit.doctor.probes import host
 from lightning_distinit.doctor.probes.nccl_log import NcclLog
 from lightning_distinit.doctor.progress import Progress
+from lightning_distinit.doctor.recorder import Recorder
 from lightning_distinit.doctor.records import Record
-from lightning_distinit.doctor.wording import inert
+from lightning_distinit.doctor.wording import printable
 from lightning_distinit.errors import LaunchError
 from lightning_distinit.launch import Launch
 
 
 @dataclass(frozen=True)
 class Settings:
+    """The command-line options that every rank needs."""
+
     timeout: float
     json: bool = False
     html: str | None = None
 
 
 def run(launch: Launch, settings: Settings, *, is_spawned: bool = False) -> NoReturn:
-    """Never returns, since the main thread may be stuck in a collective when the report is out."""
+    """Exit the process at the end, because the main thread may still be stuck in a collective."""
     signal.signal(signal.SIGINT, signal.SIG_DFL)
-    os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")  # Each rank would warn of each closed store.
+    os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")  # Silences warnings about closed stores.
     output = Output(settings.json, settings.html)
-    chart = Chart(_first_record(launch))
-    progress = Progress(is_wanted=launch.rank == 0)
-    progress.show([chart.record], 0)
+    recorder = Recorder(_first_record(launch))
+    progress = Progress(is_enabled=launch.rank == 0)
+    progress.show([recorder.record], 0)
     host.allow_more_files(32 + 2 * launch.world_size)
     try:
         from lightning_distinit.adapters import script
-        from lightning_distinit.doctor import exam
-        from lightning_distinit.doctor.watch import Watch
+        from lightning_distinit.doctor import dry_run
+        from lightning_distinit.doctor.watchdog import Watchdog
 
         launch = launch if is_spawned else script.read_launch(None)
     except Exception as error:
         progress.clear()
-        chart.note(error=_describe(error))
-        if launch.local_rank:  # Without torch the ranks can't meet, so each node's first one reports.
-            print(inert(f"distinit: rank {launch.rank}: {chart.record.error}"), file=sys.stderr)
-        _exit(1 if launch.local_rank else output.report([chart.record]))
+        recorder.update(error=_describe(error))
+        if launch.local_rank:  # Ranks need torch to share records, so each node's first rank reports.
+            print(printable(f"distinit: rank {launch.rank}: {recorder.record.error}"), file=sys.stderr)
+        _exit(1 if launch.local_rank else output.report([recorder.record]))
 
     log = NcclLog()
-    chart.begin("device")
-    watch = Watch(launch, chart, settings.timeout, progress)
+    recorder.begin_stage("device")
+    watchdog = Watchdog(launch, recorder, settings.timeout, progress)
 
-    def keep_watch() -> None:
+    def run_watchdog() -> None:
         status = 1
         try:
-            status = watch.run(output.report)
+            status = watchdog.run(output.report)
         except BaseException:
             traceback.print_exc()
         finally:
@@ -66,18 +68,18 @@ def run(launch: Launch, settings: Settings, *, is_spawned: bool = False) -> NoRe
                 log.close(has_failed=status != 0)
             _exit(status)
 
-    watcher = threading.Thread(target=keep_watch, name="distinit-watch")
-    watcher.start()
+    thread = threading.Thread(target=run_watchdog, name="distinit-watchdog")
+    thread.start()
     try:
-        exam.examine(launch, chart, log, settings.timeout)
+        dry_run.run(launch, recorder, log, settings.timeout)
     except Exception as error:
-        chart.note(error=_describe(error), network=log.network())
-    watcher.join()
-    raise AssertionError("the watch ends the process")
+        recorder.update(error=_describe(error), network=log.network())
+    thread.join()
+    raise AssertionError("the watchdog ends the process")
 
 
-def refuse(error: LaunchError, settings: Settings) -> int:
-    """The report of a process that can't tell which rank it is."""
+def report_launch_error(error: LaunchError, settings: Settings) -> int:
+    """Report from a process that can't tell which rank it is, and return the exit status."""
     records = [Record(0, 1, socket.gethostname(), error=_describe(error))]
     return Output(settings.json, settings.html).report(records)
 
@@ -87,7 +89,7 @@ def _first_record(launch: Launch) -> Record:
         launch.rank,
         launch.world_size,
         socket.gethostname(),
-        host.boot(),
+        host.boot_id(),
         launcher=launch.launcher,
         reason=launch.reason,
         launch_variables=privacy.launch_variables(launch.variables),
@@ -103,7 +105,7 @@ def _first_record(launch: Launch) -> Record:
 
 def _describe(error: Exception) -> str:
     text = " ".join(str(error).partition("\nException raised from")[0].split())
-    return privacy.scrub(text if isinstance(error, LaunchError) else f"{type(error).__name__}: {text}", 700)
+    return privacy.redact(text if isinstance(error, LaunchError) else f"{type(error).__name__}: {text}", 700)
 
 
 def _exit(status: int) -> NoReturn:

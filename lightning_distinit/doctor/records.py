@@ -1,11 +1,11 @@
-"""What each rank finds out about itself, and what the checks make of all of that."""
+"""The doctor's data: one record for each rank, and the findings that the checks derive from them."""
 
 import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
-#: A rank's stages in order, and what it does in each.
+#: A rank's stages in order, and what it does in each. Both appear in the JSON report.
 STAGES = {
     "load": "reading the launch and loading torch",
     "device": "looking at its machine and GPUs",
@@ -22,19 +22,16 @@ STAGES = {
 
 @dataclass(frozen=True)
 class Record:
-    """``None`` and empty values stand for what the rank has not come to, or what doesn't apply."""
+    """One rank's results. A field is ``None`` or empty if it doesn't apply or is not measured yet."""
 
     rank: int
     world_size: int
     host: str
-    boot: str = ""
-    """Tells apart machines that go by one name."""
+    boot: str = ""  #: Tells apart machines that have the same host name.
     stage: str = "load"
     error: str = ""
-    is_late: bool = False
-    """Whether its time for this stage has run out."""
-    has_answered: bool = False
-    """Whether it was still alive when the report was about to be made."""
+    is_late: bool = False  #: The current stage has timed out.
+    has_answered: bool = False  #: The rank was still alive just before the report.
     revision: int = 0
 
     launcher: str = ""
@@ -47,8 +44,7 @@ class Record:
 
     address: str = ""
     port: int | None = None
-    resolved: Sequence[str] | None = None
-    """What the address stands for on this host."""
+    resolved: Sequence[str] | None = None  #: The IP addresses that ``address`` has on this host.
     is_own_address: bool | None = None
     is_port_taken: bool = False
     has_arrived: bool = False
@@ -58,18 +54,14 @@ class Record:
 
     backend: str = ""
     device: str = ""
-    model: str = ""
-    """Of the GPU, or else of the processor."""
+    model: str = ""  #: The GPU's model, or the processor's for a CPU rank.
     gpu: str = ""
     gpu_pci: str | None = None
-    unusable_gpus: int = 0
-    """Those that the driver shows, if torch finds none."""
-    machine: str = ""
-    """A machine file, from one rank of each node."""
+    unusable_gpus: int = 0  #: How many GPUs the driver shows when torch finds none.
+    machine: str = ""  #: The node's machine file. Only local rank 0 sends it.
     allowed: str = ""
     cpus: str = ""
-    cores: str = ""
-    """The physical cores of its CPUs, each by its lowest CPU."""
+    cores: str = ""  #: The lowest CPU of each physical core that the rank runs on.
     gpu_cpus: str = ""
     loader_cores: int | None = None
     is_hybrid: bool = False
@@ -81,22 +73,18 @@ class Record:
     open_files: int | None = None
     infiniband: Sequence[str] = ()
 
-    network: str = ""
-    """NCCL's name for the network that it chose."""
+    network: str = ""  #: NCCL's name for the network that it chose.
     wrong_sums: int = 0
     latency_us: float | None = None
     bus_gb_per_s: float | None = None
     all_reduce_bytes: int | None = None
-    link_gb_per_s: float | None = None
-    """The better of its node's links to two neighbours."""
+    link_gb_per_s: float | None = None  #: The faster of the node's links to its two neighbours.
     copy_gb_per_s: float | None = None
-    gflops: Sequence[float] = ()
-    """By the wall clock, for each of several spells."""
-    cpu_time_gflops: float | None = None
-    """Its best spell, by the CPU time spent."""
+    gflops: Sequence[float] = ()  #: One rate for each timed interval, by elapsed time.
+    cpu_time_gflops: float | None = None  #: The best interval's rate, by CPU time.
 
     @property
-    def step(self) -> int:
+    def stage_index(self) -> int:
         return list(STAGES).index(self.stage)
 
     @property
@@ -105,7 +93,7 @@ class Record:
 
     @property
     def is_final(self) -> bool:
-        """Whether this is the rank's last word."""
+        """Whether the report need not wait for a newer record from this rank."""
         return self.stage == "done" or bool(self.error) or self.has_answered
 
     def to_json(self) -> str:
@@ -113,16 +101,17 @@ class Record:
 
     @classmethod
     def from_json(cls, text: str | bytes) -> "Record":
-        """Nodes may run different releases, which is among the things to report."""
+        """Ignore unknown fields, because nodes may run different releases."""
         fields = json.loads(text)
         return cls(**{name: fields[name] for name in cls.__dataclass_fields__.keys() & fields})
 
 
 @dataclass(frozen=True)
 class Finding:
+    """One problem, why it matters and how to fix it. An error means that training would not work."""
+
     id: str
     severity: Literal["error", "warning"]
-    """An error means that training would not work."""
     ranks: Sequence[int]
     seen: str
     why: str

@@ -1,4 +1,4 @@
-"""Starts this node's ranks where no launcher has, as Lightning would."""
+"""Starts this node's ranks when no launcher has, as Lightning would."""
 
 import json
 import os
@@ -14,30 +14,30 @@ from lightning_distinit.launch.record import LOOPBACK
 from lightning_distinit.launch.request import unused_allocation
 from lightning_distinit.rendezvous.address import free_port
 
-_BOOT = """import json, sys
+_CHILD_SCRIPT = """import json, sys
 sys.path[:], *arguments = json.load(sys.stdin)
-from lightning_distinit.doctor.spawn import be_rank
-be_rank(*arguments)"""
+from lightning_distinit.doctor.spawn import run_rank
+run_rank(*arguments)"""
 _SECONDS_FOR_STRAGGLERS = 4.0
 
 
-def usual_count() -> int:
+def default_count() -> int:
     """One rank for each GPU."""
     try:
         import torch
-    except Exception:  # The rank reports it.
+    except Exception:  # The rank will hit the same error and report it.
         return 1
     return max(1, torch.cuda.device_count())
 
 
 def run(count: int, settings: rank.Settings) -> int:
     launches = plan(publishing.claim_launch(), count)
-    for ending in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(ending, lambda number, _: sys.exit(128 + number))
+    for signum in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(signum, lambda number, _: sys.exit(128 + number))
     children: list[subprocess.Popen[bytes]] = []
     try:
         for launch in launches:
-            children.append(subprocess.Popen([sys.executable, "-c", _BOOT], stdin=subprocess.PIPE))
+            children.append(subprocess.Popen([sys.executable, "-c", _CHILD_SCRIPT], stdin=subprocess.PIPE))
             assert children[-1].stdin is not None
             with children[-1].stdin as pipe:
                 pipe.write(json.dumps([sys.path, asdict(launch), asdict(settings)]).encode())
@@ -68,12 +68,12 @@ def plan(outer: Launch, count: int) -> list[Launch]:
     return [replace(shared, rank=node * count + local, local_rank=local) for local in range(count)]
 
 
-def be_rank(launch: dict[str, object], settings: dict[str, object]) -> None:
+def run_rank(launch: dict[str, object], settings: dict[str, object]) -> None:
     rank.run(Launch(**launch), rank.Settings(**settings), is_spawned=True)  # type: ignore[arg-type]
 
 
 def _wait(children: list[subprocess.Popen[bytes]]) -> int:
-    """A rank exits by itself only when a report is out. One that is stopped never would."""
+    """A rank exits only after the report, so once one has, wait just briefly for any that are stuck."""
     deadline = None
     while None in (statuses := [child.poll() for child in children]):
         if deadline is None and any(status is not None and status >= 0 for status in statuses):

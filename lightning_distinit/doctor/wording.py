@@ -1,4 +1,4 @@
-"""Ranks, hosts and sizes in words that stay short in a job of any size."""
+"""Formats ranks, hosts and sizes so that the text stays short in a job of any size."""
 
 import re
 from collections import defaultdict
@@ -31,8 +31,9 @@ def count(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'s' * (number != 1)}"
 
 
-def some(items: Sequence[str], most: int = 3, joint: str = ", ") -> str:
-    return joint.join(items[:most]) + (f"{joint}and {len(items) - most} more" if len(items) > most else "")
+def few(items: Sequence[str], most: int = 3, sep: str = ", ") -> str:
+    """Join the first ``most`` items, and say how many more there are."""
+    return sep.join(items[:most]) + (f"{sep}and {len(items) - most} more" if len(items) > most else "")
 
 
 def ranks(chosen: Sequence[int]) -> str:
@@ -43,22 +44,22 @@ def ranks(chosen: Sequence[int]) -> str:
 
 
 def hosts(records: Iterable[Record]) -> str:
-    """As Slurm writes them: ``node[01-03],login``."""
-    families: dict[tuple[str, int, str], list[int]] = defaultdict(list)
+    """The host names in Slurm's notation, such as ``node[01-03],login``."""
+    series: dict[tuple[str, int, str], list[int]] = defaultdict(list)
     for host in dict.fromkeys(shorten(record.host, 64) for record in records):
         if match := re.fullmatch(r"([^.]*?)([0-9]{1,9})(\..*|)", host):
-            families[match[1], len(match[2]), match[3]].append(int(match[2]))
+            series[match[1], len(match[2]), match[3]].append(int(match[2]))
         else:
-            families[host, 0, ""] = []
+            series[host, 0, ""] = []
     names = []
-    for (before, width, after), members in families.items():
+    for (before, width, after), members in series.items():
         spans = [
             "-".join(end.zfill(width) for end in span.split("-"))
             for span in format_ranges(members).split(",")
         ]
         inside = ",".join(spans if len(spans) <= 6 else [*spans[:3], "...", spans[-1]])
         names.append(f"{before}[{inside}]{after}" if len(members) > 1 else f"{before}{inside}{after}")
-    return some(names)
+    return few(names)
 
 
 def who(records: Sequence[Record]) -> str:
@@ -78,8 +79,8 @@ def figure(value: float) -> str:
     return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
 
 
-def inert(text: str) -> str:
-    """With no character that could move a terminal's cursor, start a line or reorder the text."""
+def printable(text: str) -> str:
+    """Escape every character that could move a terminal's cursor, start a line or reorder the text."""
     if text.isprintable():
         return text
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)

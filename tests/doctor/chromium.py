@@ -20,6 +20,8 @@ _OFFLINE = (
 
 
 class Chromium:
+    """A headless browser with no network access."""
+
     def __init__(self, profile, environment):
         command = ["chromium", "--headless", "--no-sandbox", "--disable-gpu", "--remote-debugging-pipe"]
         command += [*_OFFLINE, f"--user-data-dir={profile}", "about:blank"]
@@ -67,7 +69,7 @@ class Chromium:
         return message["result"]
 
     def close(self):
-        self._process.stdin.close()  # Which asks it to quit.
+        self._process.stdin.close()  # Chromium quits when its pipe closes.
         with suppress(subprocess.TimeoutExpired):
             self._process.wait(10)
         with suppress(ProcessLookupError):

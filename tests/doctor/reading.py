@@ -1,3 +1,5 @@
+"""Reads the doctor's JSON report from a job's output."""
+
 import json
 
 

@@ -19,9 +19,9 @@ def server(name):
 
 
 @cache
-def _places(name):
+def _placements(name):
     machine = server(name)
-    shares = plan(
+    bindings = plan(
         machine, [RankResources(rank, gpu.pci, machine.cpus) for rank, gpu in enumerate(machine.gpus)]
     )
     return [
@@ -33,20 +33,20 @@ def _places(name):
             "gpu_cpus": format_ranges(machine.local_cpus(gpu)),
             "machine": "" if local_rank else to_json(replace(machine, name="")),
             "allowed": format_ranges(machine.cpus),
-            "cpus": format_ranges(share.cpus),
-            "cores": format_ranges(machine.layout[core].cpus[0] for core in machine.cores_of(share.cpus)),
-            "loader_cores": len(machine.cores_of(share.cpus)),
-            "numa": share.numa,
+            "cpus": format_ranges(binding.cpus),
+            "cores": format_ranges(machine.layout[core].cpus[0] for core in machine.cores_of(binding.cpus)),
+            "loader_cores": len(machine.cores_of(binding.cpus)),
+            "numa": binding.numa,
             "model": f"GPU of {name}",
         }
-        for local_rank, (gpu, share) in enumerate(zip(machine.gpus, shares, strict=True))
+        for local_rank, (gpu, binding) in enumerate(zip(machine.gpus, bindings, strict=True))
     ]
 
 
 def healthy(servers):
-    """A finished examination of these servers, with figures that scatter by a twentieth."""
+    """The records of a finished run on these servers, with measurements that vary by 5%."""
     scatter = random.Random(0)
-    places = [(node, place) for node, name in enumerate(servers) for place in _places(name)]
+    placements = [(node, placement) for node, name in enumerate(servers) for placement in _placements(name)]
 
     def about(value):
         return value * scatter.uniform(0.95, 1.05)
@@ -55,7 +55,7 @@ def healthy(servers):
     return [
         Record(
             rank,
-            len(places),
+            len(placements),
             f"gpu{node + 1:03}",
             stage="done",
             launcher="slurm",
@@ -81,9 +81,9 @@ def healthy(servers):
             link_gb_per_s=links[node],
             copy_gb_per_s=about(24),
             gflops=[about(250_000) for _ in range(3)],
-            **place,
+            **placement,
         )
-        for rank, (node, place) in enumerate(places)
+        for rank, (node, placement) in enumerate(placements)
     ]
 
 

@@ -71,7 +71,7 @@ def ranks(zygote, tmp_path):
     with tagged() as tag:
         ranks = Ranks(zygote, tmp_path)
         start = ranks.start
-        ranks.start = lambda places, *more, **named: start([env | tag for env in places], *more, **named)
+        ranks.start = lambda launches, *more, **named: start([env | tag for env in launches], *more, **named)
         yield ranks
         for rank, pid in enumerate(ranks.pids):
             if ranks.is_running(rank):
@@ -144,7 +144,7 @@ def test_a_slowed_rank_is_named(ranks):
     assert findings(ranks.finish(0)) == [("slow-compute", [1])]
 
 
-def test_the_ranks_that_arrived_report_the_one_that_did_not(ranks):
+def test_the_ranks_that_joined_report_the_one_that_did_not(ranks):
     ranks.start(bare_ranks(3)[:2], "--timeout", 3)
     report = ranks.finish(1)
     assert findings(report) == [("missing-ranks", [2])]
@@ -152,8 +152,8 @@ def test_the_ranks_that_arrived_report_the_one_that_did_not(ranks):
 
 
 def test_a_taken_port_ends_all_ranks_with_one_report(ranks):
-    with socket.create_server(("127.0.0.1", 0)) as squatter:
-        ranks.start(bare_ranks(2, MASTER_PORT=squatter.getsockname()[1]), "--timeout", 3600)
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        ranks.start(bare_ranks(2, MASTER_PORT=listener.getsockname()[1]), "--timeout", 3600)
         report = ranks.finish(1)
     assert findings(report) == [("port-taken", [0])]
     assert len(report["ranks"]) == 2
@@ -187,8 +187,8 @@ def test_two_torchruns_that_were_started_by_hand_give_one_report():
 
 def test_a_platform_with_one_process_a_node_gets_its_ranks_as_from_lightning():
     launch = detect({name: str(value) for name, value in sagemaker(1, 3, "first", 7777).items()}, Process())
-    places = [(one.rank, one.world_size, one.main_address, one.main_port) for one in spawn.plan(launch, 2)]
-    assert places == [(2, 6, "first", 7777), (3, 6, "first", 7777)]
+    launches = [(one.rank, one.world_size, one.main_address, one.main_port) for one in spawn.plan(launch, 2)]
+    assert launches == [(2, 6, "first", 7777), (3, 6, "first", 7777)]
 
 
 def test_variables_that_contradict_each_other_are_a_finding():

@@ -19,7 +19,7 @@ def found(records):
     return [(finding.id, finding.severity, list(finding.ranks)) for finding in diagnose(records).findings]
 
 
-def said(records):
+def text_of(records):
     (finding,) = diagnose(records).findings
     return f"{finding.seen} {finding.fix}"
 
@@ -63,13 +63,13 @@ def test_a_fault_among_1024_ranks_gives_its_finding_and_no_other(name):
     ranks, changes, severity, words = FAULTS[name]
     records = changed(JOB, ranks, **changes)
     assert found(records) == [(name, severity, list(ranks))]
-    assert words in said(records)
+    assert words in text_of(records)
     assert diagnose(records).status == (severity == "error")
     assert f"`{name}`" in (ROOT / "docs/doctor.md").read_text()
 
 
 HARMLESS = {
-    "one bad spell": ([5], {"gflops": [50_000.0, 240_000.0, 60_000.0]}),
+    "one slow interval": ([5], {"gflops": [50_000.0, 240_000.0, 60_000.0]}),
     "another model of GPU": (NODE, {"model": "older", "gflops": [90_000.0], "copy_gb_per_s": 11.0}),
     "other adapters with other GPUs": (NODE, {"model": "older", "infiniband": ["mlx4_0"]}),
     "sockets without InfiniBand": (ALL, {"network": "Socket", "infiniband": []}),
@@ -99,11 +99,11 @@ def test_each_local_rank_may_have_its_own_adapter():
 
 
 def test_the_fix_names_the_cause():
-    assert "Unset NCCL_IB_DISABLE=1." in said(
+    assert "Unset NCCL_IB_DISABLE=1." in text_of(
         changed(JOB, ALL, network="Socket", variables={"NCCL_IB_DISABLE": "1"})
     )
-    assert "libibverbs" in said(changed(JOB, ALL, network="Socket", variables={"NCCL_IB_HCA": "mlx5"}))
-    assert "docker --cpus" in said(changed(JOB, NODE, cpu_quota=8.0))
+    assert "libibverbs" in text_of(changed(JOB, ALL, network="Socket", variables={"NCCL_IB_HCA": "mlx5"}))
+    assert "docker --cpus" in text_of(changed(JOB, NODE, cpu_quota=8.0))
 
 
 @pytest.mark.parametrize(
@@ -134,10 +134,10 @@ def test_a_cpu_rank_is_slow_only_by_a_clear_margin(first, second, by_cpu_time, i
         ("slurm", {64, 65}, {"cpus": "64-65"}, "far-cpus"),
     ],
 )
-def test_what_the_runtime_says_too_is_said_once(launcher, cpus, changes, name):
+def test_a_notice_that_repeats_a_finding_is_left_out(launcher, cpus, changes, name):
     machine = server("dgx-a100")
-    seats = [RankResources(0, machine.gpus[0].pci, frozenset(cpus))]
-    notices = advise(machine, seats, plan(machine, seats), launcher)
+    resources = [RankResources(0, machine.gpus[0].pci, frozenset(cpus))]
+    notices = advise(machine, resources, plan(machine, resources), launcher)
     assert found(changed(JOB, [0], notices=notices)) == [("start-up", "warning", [0])]
     assert found(changed(JOB, [0], notices=notices, **changes)) == [(name, "warning", [0])]
 
@@ -157,13 +157,13 @@ OTHERS = range(8, 1024)
 def test_ranks_that_cannot_reach_rank_0_are_told_why(changes, name, words):
     records = changed(WAITING, OTHERS, has_arrived=False, **changes)
     assert found(records) == [(name, "error", list(OTHERS))]
-    assert words in said(records)
+    assert words in text_of(records)
 
 
 def test_the_address_of_another_host_is_wrong():
     records = changed(changed(WAITING, ALL, is_own_address=False), range(1, 1024), has_arrived=False)
     assert found(records) == [("wrong-address", "error", list(range(1, 1024)))]
-    assert "is 10.77.0.11, but rank 0 runs on gpu001" in said(records)
+    assert "is 10.77.0.11, but rank 0 runs on gpu001" in text_of(records)
 
 
 def test_a_missing_node_is_not_blamed_on_rank_0s_own_view_of_its_name():
@@ -171,12 +171,12 @@ def test_a_missing_node_is_not_blamed_on_rank_0s_own_view_of_its_name():
     assert found(records) == [("missing-ranks", "error", list(NODE))]
 
 
-def test_the_error_that_is_quoted_is_the_cause_and_not_its_echo():
+def test_the_quoted_error_is_the_cause_and_not_a_peers_lost_connection():
     records = changed(JOB, ALL, stage="all-reduce", error="Connection closed by peer")
-    assert "Rank 700 says: out of memory" in said(changed(records, [700], error="out of memory"))
+    assert "Rank 700 says: out of memory" in text_of(changed(records, [700], error="out of memory"))
 
 
-def test_no_unfinished_examination_passes():
+def test_no_unfinished_run_passes():
     for stage in ("device", "meet", "connect", "all-reduce", "links", "copy", "compute", "finish"):
         for has_arrived in (True, False):
             for ranks in ([0], [1], [0, 1, 2, 3]):

@@ -1,11 +1,11 @@
-"""The page, as Chromium lays it out."""
+"""The HTML report, as Chromium lays it out."""
 
 import time
 
 import pytest
 
 from lightning_distinit.doctor.diagnosis import diagnose
-from lightning_distinit.doctor.render import page
+from lightning_distinit.doctor.render import html_report
 from tests.doctor.chromium import Chromium
 from tests.doctor.simulated import changed, healthy, troubled
 from tests.support.processes import carrying, clean_environment, tagged
@@ -28,7 +28,7 @@ def browser(tmp_path_factory):
 @pytest.fixture
 def show(browser, tmp_path):
     def show(records, **options):
-        (tmp_path / "page.html").write_text(page.render(diagnose(records)), encoding="utf-8")
+        (tmp_path / "page.html").write_text(html_report.render(diagnose(records)), encoding="utf-8")
         browser.open(tmp_path / "page.html", **options)
 
     return show

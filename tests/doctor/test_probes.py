@@ -1,3 +1,5 @@
+"""The parts of the probes that need no process group."""
+
 import os
 from dataclasses import replace
 from pathlib import Path
@@ -5,7 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from lightning_distinit.doctor.probes import host, seat
+from lightning_distinit.doctor.probes import host, resources
 from lightning_distinit.doctor.probes.collectives import bus_bandwidth, ring_rounds
 from lightning_distinit.doctor.probes.nccl_log import NcclLog
 from lightning_distinit.launch import Launch
@@ -16,12 +18,12 @@ from tests.doctor.simulated import server
 
 
 @pytest.mark.parametrize("count", [2, 3, 4, 5, 128])
-def test_each_node_meets_both_its_neighbours_and_they_expect_it(count):
+def test_each_node_is_paired_with_both_its_neighbours(count):
     rounds = ring_rounds(count)
     assert all(partners[other] == node for partners in rounds for node, other in partners.items())
     for node in range(count):
-        met = [partners[node] for partners in rounds if node in partners]
-        assert sorted(met) == sorted({(node - 1) % count, (node + 1) % count})
+        paired = [partners[node] for partners in rounds if node in partners]
+        assert sorted(paired) == sorted({(node - 1) % count, (node + 1) % count})
 
 
 def test_bus_bandwidth_is_that_of_nccl_tests():
@@ -62,7 +64,7 @@ def test_nccls_warnings_are_shown_after_a_failure_or_on_request(
 def test_a_gpu_of_unknown_place_matters_only_with_several_numa_nodes(monkeypatch, name, notices):
     machine = server(name or "dgx-a100")
     machine = machine if name else replace(machine, numa={0: machine.cpus}, gpus=())
-    monkeypatch.setattr(seat, "discover", lambda *_: machine)
+    monkeypatch.setattr(resources, "discover", lambda *_: machine)
     settled = Report("a", "cpu", "0", 1, notices=[UNKNOWN_GPUS])
     started = Started(Launch("none", 0, 1, local_rank=0), torch.device("cpu"), True, settled)
-    assert seat.describe(started)["notices"] == notices
+    assert resources.describe(started)["notices"] == notices

@@ -8,13 +8,13 @@ import pytest
 from lightning_distinit.doctor import privacy, wording
 from lightning_distinit.doctor.diagnosis import diagnose
 from lightning_distinit.doctor.records import Record
-from lightning_distinit.doctor.render import document, page, text
+from lightning_distinit.doctor.render import html_report, json_report, text_report
 from tests.doctor.simulated import HOSTILE, changed, healthy, troubled
 from tests.support.processes import ROOT
 
 
 def test_the_text_for_1024_ranks_is_short_and_draws_each_kind_of_node_once():
-    report = text.render(diagnose(troubled()))
+    report = text_report.render(diagnose(troubled()))
     assert len(report.splitlines()) < 120
     assert report.count("One mark for each core") == 2
     assert "gpu[121-128]: 2 sockets" in report
@@ -27,7 +27,7 @@ def test_the_text_stays_short_when_every_node_differs():
         variables = {f"NCCL_SETTING_{node}": "1", "NCCL_ALGO": str(node)}
         changes = {"cpus": str(node), "variables": variables, "versions": {"torch": str(node)}}
         records = changed(records, [8 * node], notices=[f"Notice {node}."], **changes)
-    lines = text.render(diagnose(records)).splitlines()
+    lines = text_report.render(diagnose(records)).splitlines()
     assert len(lines) < 250
     assert max(map(len, lines)) <= 110
 
@@ -37,15 +37,15 @@ def test_no_name_or_value_can_control_a_terminal_or_forge_a_line():
     mappings = ("launch_variables", "variables", "versions")
     changes = dict.fromkeys(strings, HOSTILE) | {name: {HOSTILE: HOSTILE + "\udcff"} for name in mappings}
     records = changed(healthy(["polaris"] * 2), range(4), notices=[HOSTILE], infiniband=[HOSTILE], **changes)
-    for render in (text.render, page.render, document.render):
+    for render in (text_report.render, html_report.render, json_report.render):
         lines = render(diagnose(records)).split("\n")
         assert all(line.isprintable() and not line.startswith("ERROR forged") for line in lines)
-    assert r"\x1b[2J" in text.render(diagnose(records))
-    assert "<script" not in page.render(diagnose(records))
+    assert r"\x1b[2J" in text_report.render(diagnose(records))
+    assert "<script" not in html_report.render(diagnose(records))
 
 
 def test_every_field_of_the_json_is_documented():
-    report = json.loads(document.render(diagnose(troubled())))
+    report = json.loads(json_report.render(diagnose(troubled())))
     manual = (ROOT / "docs/doctor.md").read_text()
     names = {*report, *report["findings"][0], *report["machines"][0], *report["ranks"][0]}
     assert [name for name in names if f"`{name}`" not in manual] == []
@@ -71,7 +71,7 @@ def test_only_the_collectives_own_harmless_settings_are_shown():
 
 
 def test_a_secret_in_a_message_is_hidden():
-    assert privacy.scrub("tcp://me:pw@localhost:1/?token=abc failed") == (
+    assert privacy.redact("tcp://me:pw@localhost:1/?token=abc failed") == (
         "tcp://(hidden)@localhost:1/?(hidden) failed"
     )
 

@@ -1,11 +1,11 @@
-"""Do all ranks run the same software, with the same settings?"""
+"""Checks that all ranks run the same software with the same settings."""
 
 from collections.abc import Iterator, Mapping, Sequence
 
 from lightning_distinit.doctor.records import Finding, Record
-from lightning_distinit.doctor.wording import grouped, numbers, some, who
+from lightning_distinit.doctor.wording import few, grouped, numbers, who
 
-#: Launch scripts give each local rank the adapter next to its GPU.
+#: These may differ by local rank, as launch scripts give each rank the adapter next to its GPU.
 _BY_LOCAL_RANK = ("NCCL_IB_HCA",)
 _MOST_VARIABLES = 6
 
@@ -18,8 +18,8 @@ def check(records: Sequence[Record]) -> Iterator[Finding]:
             yield Finding(
                 "version-differs",
                 "warning",
-                _odd_ones(values),
-                f"The version of {name} differs: {_spell(values)}.",
+                _outliers(values),
+                f"The version of {name} differs: {_describe(values)}.",
                 "Ranks may compute different results or hang in a collective, and a fault that only some"
                 " nodes have is hard to trace.",
                 "Ask the administrator to align the drivers, or choose like nodes with --constraint."
@@ -40,8 +40,8 @@ def check(records: Sequence[Record]) -> Iterator[Finding]:
         yield Finding(
             "variable-differs",
             "warning",
-            _odd_ones(differing[name]),
-            f"{name} differs: {_spell(differing[name])}." + (f" So do {some(rest, 8)}." if rest else ""),
+            _outliers(differing[name]),
+            f"{name} differs: {_describe(differing[name])}." + (f" So do {few(rest, 8)}." if rest else ""),
             "Ranks that disagree on a collective's settings can hang, or fall back to a slower path.",
             f"Unless you meant it, export {name} once before the launcher (for Open MPI, add -x {name}), and"
             " remove it from the nodes' own profiles.",
@@ -58,11 +58,11 @@ def _settings(records: Sequence[Record], name: str) -> dict[str, list[Record]]:
     )
 
 
-def _spell(values: Mapping[str, list[Record]]) -> str:
+def _describe(values: Mapping[str, list[Record]]) -> str:
     rarest_first = sorted(values.items(), key=lambda item: len(item[1]))
-    return some([f"{value} for {who(group)}" for value, group in rarest_first], 4, "; ")
+    return few([f"{value} for {who(group)}" for value, group in rarest_first], 4, "; ")
 
 
-def _odd_ones(values: Mapping[str, list[Record]]) -> list[int]:
-    usual = max(values.values(), key=len)
-    return numbers(record for group in values.values() if group is not usual for record in group)
+def _outliers(values: Mapping[str, list[Record]]) -> list[int]:
+    majority = max(values.values(), key=len)
+    return numbers(record for group in values.values() if group is not majority for record in group)

@@ -1,4 +1,4 @@
-"""Did all ranks start, meet, and come through every collective?"""
+"""Checks that all ranks started, joined the rendezvous and completed every collective."""
 
 import ipaddress
 from collections.abc import Iterator, Sequence
@@ -19,7 +19,7 @@ _MOST_ERRORS = 3
 def check(records: Sequence[Record]) -> Iterator[Finding]:
     yield from _errors(records)
     if any(record.is_starting for record in records):
-        yield from _meeting(records)
+        yield from _rendezvous(records)
     else:
         yield from _missing(records)
     yield from _stuck(records)
@@ -47,25 +47,25 @@ def _errors(records: Sequence[Record]) -> Iterator[Finding]:
             "Set MASTER_PORT to a free port, or unset it. Check for an earlier job that is still running.",
         )
     failed = [record for record in records if record.error and not record.is_port_taken]
-    # In a collective, one rank's error or death gives the others errors of their own, each in other words.
-    groups = grouped(failed, lambda record: (record.step, record.error if record.is_starting else ""))
+    # When one rank fails in a collective, its peers fail with other messages, so group those by stage only.
+    groups = grouped(failed, lambda record: (record.stage_index, record.error if record.is_starting else ""))
     for _, group in sorted(groups.items())[:_MOST_ERRORS]:
         one = group[0]
         texts = sorted(grouped(group, lambda record: record.error).items(), key=lambda item: len(item[1]))
-        error, sayers = min(texts, key=lambda item: "peer" in item[0] or "remote" in item[0])
-        source = "" if len(texts) == 1 else f" Rank {sayers[0].rank} says:"
+        error, reporters = min(texts, key=lambda item: "peer" in item[0] or "remote" in item[0])
+        source = "" if len(texts) == 1 else f" Rank {reporters[0].rank} says:"
         seen = f"{sentence(who(group))} failed while {STAGES[one.stage]}.{source} {error}"
         yield Finding("failed", "error", numbers(group), seen, "A job would fail in the same way.", _fix(one))
 
 
-def _meeting(records: Sequence[Record]) -> Iterator[Finding]:
+def _rendezvous(records: Sequence[Record]) -> Iterator[Finding]:
     first = records[0]
     main = first if first.rank == 0 else None
     waiting = [record for record in records if record.stage == "meet" and not record.error]
-    stranded = [record for record in waiting if not record.has_arrived and record.rank]
-    if main and main.has_arrived and not stranded and len(records) < main.world_size:
-        stranded = [main] if _address_fault(main, main) else []  # The missing ranks have the same address.
-    faults = grouped(stranded, lambda record: _address_fault(record, main))
+    not_joined = [record for record in waiting if not record.has_arrived and record.rank]
+    if main and main.has_arrived and not not_joined and len(records) < main.world_size:
+        not_joined = [main] if _address_fault(main, main) else []  # The missing ranks use this address too.
+    faults = grouped(not_joined, lambda record: _address_fault(record, main))
     unexplained = faults.pop("", [])
     for fault, group in list(faults.items())[:_MOST_ERRORS]:
         is_set = "MASTER_ADDR" in group[0].launch_variables
@@ -79,7 +79,7 @@ def _meeting(records: Sequence[Record]) -> Iterator[Finding]:
             fix + (", or unset it." if is_set and group[0].launcher != "torchrun" else "."),
         )
     if unexplained and (main is None or main.has_arrived):
-        places = wording.some(list(grouped(unexplained, _where)))
+        places = wording.few(list(grouped(unexplained, _where)))
         state = (
             f"though it listens on port {main.port} of {main.host}" if main else "and no word came from it"
         )
@@ -92,7 +92,7 @@ def _meeting(records: Sequence[Record]) -> Iterator[Finding]:
             ("" if main else "Check that rank 0 was started, and read its output. ")
             + "Give all ranks the same MASTER_ADDR and MASTER_PORT, and open that port in any firewall.",
         )
-    if first.stage != "load" and (main or not stranded):  # Stranded ranks can't tell who else is missing.
+    if first.stage != "load" and (main or not not_joined):  # Only joined ranks know who is missing.
         yield from _missing(records)
 
 
@@ -103,18 +103,18 @@ def _address_fault(record: Record, main: Record | None) -> str:
         return "does not resolve"
     target = ", ".join(record.resolved)
     if all(ipaddress.ip_address(address).is_loopback for address in record.resolved):
-        if record is main:  # Many hosts call themselves 127.0.1.1, and are still found by that name.
+        if record is main:  # Many hosts resolve their own name to 127.0.1.1, yet others can reach them.
             is_elsewhere = (record.num_nodes or 1) > 1 and record.address in (*record.resolved, "localhost")
         else:
             is_elsewhere = record.host != main.host if main else bool(record.node_rank)
         return f"is a loopback address ({target}), which leads to no other node" if is_elsewhere else ""
-    if main and ((record.is_own_address and record.host != main.host) or _is_foreign(record, main)):
+    if main and ((record.is_own_address and record.host != main.host) or _points_elsewhere(record, main)):
         return f"is {target}, but rank 0 runs on {main.host}, which doesn't have that address"
     return ""
 
 
-def _is_foreign(record: Record, main: Record) -> bool:
-    """Rank 0 may stand behind a forwarded address, so this counts only once a rank has failed to reach it."""
+def _points_elsewhere(record: Record, main: Record) -> bool:
+    """Whether the address is not rank 0's. It may be forwarded, so this counts only if joining failed."""
     return record is not main and record.resolved == main.resolved and main.is_own_address is False
 
 
@@ -140,12 +140,12 @@ def _missing(records: Sequence[Record]) -> Iterator[Finding]:
 
 def _stuck(records: Sequence[Record]) -> Iterator[Finding]:
     if silent := [record for record in records if not record.is_final]:
-        stage = min(silent, key=lambda record: record.step).stage
+        stage = min(silent, key=lambda record: record.stage_index).stage
         yield _silent(numbers(silent), f"{sentence(who(silent))} stopped answering while {STAGES[stage]}.")
-    is_whole = len(records) >= records[0].world_size
-    if silent or not is_whole or any(record.error for record in records):
+    has_all_ranks = len(records) >= records[0].world_size
+    if silent or not has_all_ranks or any(record.error for record in records):
         return
-    earliest = min(records, key=lambda record: record.step)
+    earliest = min(records, key=lambda record: record.stage_index)
     is_explained = earliest.stage == "meet" and not all(record.has_arrived for record in records[1:])
     if earliest.stage != "done" and not (is_explained and records[0].has_arrived):
         behind = [record for record in records if record.stage == earliest.stage]

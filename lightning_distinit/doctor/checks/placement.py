@@ -1,21 +1,12 @@
-"""Has each rank its own GPU, enough cores next to it, and room to work?"""
+"""Checks that each rank has its own GPU, enough cores next to it, and high enough resource limits."""
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from functools import cache
 
+from lightning_distinit.doctor import wording
 from lightning_distinit.doctor.records import Finding, Record
-from lightning_distinit.doctor.wording import (
-    count,
-    figure,
-    grouped,
-    hosts,
-    machines,
-    numbers,
-    sentence,
-    size,
-    who,
-)
+from lightning_distinit.doctor.wording import grouped, hosts, machines, numbers, sentence, who
 from lightning_distinit.ranges import format_ranges, parse_ranges
 
 _MIB = 1 << 20
@@ -29,8 +20,8 @@ _MORE_CORES = {
     "openmpi": "Start mpirun with --bind-to none, and with no more ranks on a node than it has cores.",
     "hydra": "Start mpiexec with -bind-to none, and with no more ranks on a node than it has cores.",
 }
-#: How the runtime's notices begin, where a finding of ours says the same and names the ranks.
-_SAID_BY = {
+#: Start-up notices, by their first words, that are left out when the finding beside them is reported.
+_FINDING_FOR_NOTICE = {
     "No allowed CPU is local": "far-cpus",
     "Open MPI bound ranks to one core": "few-cores",
     "Slurm gave ranks one core": "few-cores",
@@ -57,13 +48,14 @@ def _cpus(text: str) -> frozenset[int]:
 
 
 def _gpus(records: Sequence[Record]) -> Iterator[Finding]:
-    if blind := [record for record in records if record.unusable_gpus]:
-        one = blind[0]
+    if unusable := [record for record in records if record.unusable_gpus]:
+        one = unusable[0]
         yield Finding(
             "no-gpu",
             "warning",
-            numbers(blind),
-            f"The driver shows {count(one.unusable_gpus, 'GPU')} to {who(blind)}, but torch finds none.",
+            numbers(unusable),
+            f"The driver shows {wording.count(one.unusable_gpus, 'GPU')} to {who(unusable)}, but torch finds"
+            " none.",
             "Training would run on the CPU.",
             f"Install a torch whose CUDA suits driver {one.versions.get('driver', '')}, and check"
             " CUDA_VISIBLE_DEVICES.",
@@ -95,21 +87,21 @@ def _cores(records: Sequence[Record], nodes: list[list[Record]]) -> Iterator[Fin
     fix = _MORE_CORES.get(
         records[0].launcher, "Start fewer ranks, or allow them more CPUs (taskset, docker --cpuset-cpus)."
     )
-    crowded, example = list[Record](), ""
+    sharing, example = list[Record](), ""
     starved: list[tuple[float, Record]] = []
     for node in nodes:
         users = Counter(core for record in node for core in _cpus(record.cores))
-        if contested := {core for core, number in users.items() if number > 1}:
-            crowded += [record for record in node if contested & _cpus(record.cores)]
-            example = example or f"on {node[0].host}, those of CPUs {format_ranges(contested)}"
+        if shared_cores := {core for core, number in users.items() if number > 1}:
+            sharing += [record for record in node if shared_cores & _cpus(record.cores)]
+            example = example or f"on {node[0].host}, those of CPUs {format_ranges(shared_cores)}"
         for record in node:
             if record.gpu and record.loader_cores:
                 cores = min(record.loader_cores, (record.cpu_quota or float("inf")) / len(node))
                 starved += [(cores, record)] if cores < _LEAST_LOADER_CORES else []
-    if crowded:
-        seen = f"{sentence(who(crowded))} share physical cores: {example}."
+    if sharing:
+        seen = f"{sentence(who(sharing))} share physical cores: {example}."
         why = "They take turns, and every step of the job waits for the last of them."
-        yield Finding("shared-cores", "warning", numbers(crowded), seen, why, fix)
+        yield Finding("shared-cores", "warning", numbers(sharing), seen, why, fix)
     if starved:
         cores, one = min(starved, key=lambda pair: pair[0])
         is_quota = cores != one.loader_cores
@@ -118,28 +110,28 @@ def _cores(records: Sequence[Record], nodes: list[list[Record]]) -> Iterator[Fin
             "few-cores",
             "warning",
             numbers(group),
-            f"Loader workers would have to share {figure(cores)} core{'s' * (cores != 1)} with the training"
-            f" process, for {who(group)}.",
+            f"Loader workers would have to share {wording.figure(cores)} core{'s' * (cores != 1)} with the"
+            f" training process, for {who(group)}.",
             "The GPU would wait for its data.",
             "Raise the CPU quota (docker --cpus, or the pod's CPU limit)." if is_quota else fix,
         )
 
 
 def _limits(records: Sequence[Record], nodes: list[list[Record]]) -> Iterator[Finding]:
-    cramped = [
+    low_shm = [
         record
         for node in nodes
         for record in node
         if record.shm_free_bytes is not None
         and record.shm_free_bytes < max(_LEAST_SHM, _SHM_PER_RANK * len(node))
     ]
-    if cramped:
-        least = min(record.shm_free_bytes or 0 for record in cramped)
+    if low_shm:
+        least = min(record.shm_free_bytes or 0 for record in low_shm)
         yield Finding(
             "small-shm",
             "warning",
-            numbers(cramped),
-            f"/dev/shm has only {size(least)} free on {hosts(cramped)}.",
+            numbers(low_shm),
+            f"/dev/shm has only {wording.size(least)} free on {hosts(low_shm)}.",
             "Loader workers pass batches through it, and NCCL keeps buffers there. When it is full, they die"
             " with a bus error.",
             "Start the container with --shm-size=8g or --ipc=host; in Kubernetes, mount an emptyDir with"
@@ -156,7 +148,7 @@ def _limits(records: Sequence[Record], nodes: list[list[Record]]) -> Iterator[Fi
             "low-memlock",
             "warning",
             numbers(locked),
-            f"Locked memory is limited to {size(least)} on {hosts(locked)}.",
+            f"Locked memory is limited to {wording.size(least)} on {hosts(locked)}.",
             "NCCL must lock its InfiniBand buffers, and fails in ibv_reg_mr when it can't.",
             "Run ulimit -l unlimited in the job, and add --propagate=NONE to srun or --ulimit memlock=-1 to"
             " docker.",
@@ -176,7 +168,7 @@ def _limits(records: Sequence[Record], nodes: list[list[Record]]) -> Iterator[Fi
 
 
 def _sockets(record: Record) -> int:
-    """Rank 0 serves the store, and gloo connects every pair."""
+    """How many sockets a rank needs. Rank 0 serves the store, and gloo connects every pair of ranks."""
     return record.world_size * ((record.rank == 0) + (record.backend == "gloo"))
 
 
@@ -185,7 +177,7 @@ def _files_wanted(record: Record) -> int:
 
 
 def _notices(records: Sequence[Record], found: set[str]) -> Iterator[Finding]:
-    covered = tuple(start for start, name in _SAID_BY.items() if name in found)
+    covered = tuple(start for start, name in _FINDING_FOR_NOTICE.items() if name in found)
     notices = dict.fromkeys(
         text for record in records for text in record.notices if not text.startswith(covered)
     )

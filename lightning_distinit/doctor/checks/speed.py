@@ -1,6 +1,6 @@
-"""Is any rank or node clearly slower than its like, and does NCCL use the fast network?
+"""Checks for ranks and nodes that are clearly slower than their peers, and for NCCL on a slow network.
 
-A rank's *best* figure is held against its peers' *usual* one, so that chance can only clear it.
+A rank's best measurement is compared with its peers' median, so that one noisy sample can't get it reported.
 """
 
 import statistics
@@ -9,17 +9,17 @@ from collections.abc import Callable, Iterator, Sequence
 
 from lightning_distinit.doctor.checks.placement import sharing_gpus
 from lightning_distinit.doctor.records import Finding, Record
-from lightning_distinit.doctor.wording import figure, grouped, hosts, machines, numbers, sentence, some, who
+from lightning_distinit.doctor.wording import few, figure, grouped, hosts, machines, numbers, sentence, who
 
-#: How many times slower is clearly slower. GPUs of one model differ by a tenth or so; a busy sibling
-#: hyperthread halves a CPU's speed; and where all ranks wait for their CPUs, luck plays a greater part.
+#: How many times slower than its peers a rank must be to be reported. GPUs of one model differ by about a
+#: tenth, a busy sibling hyperthread halves a CPU's speed, and timings on a busy machine are noisier still.
 _GPU, _COPY, _CPU, _BUSY_CPU, _GPU_LINK, _CPU_LINK = 1.3, 1.6, 2.5, 4.0, 2.5, 5.0
 _BUSY_BELOW = 0.7
 _WAITS = "Every step of the job waits for its slowest rank."
 _EXCLUDE = "Leave the node out with --exclude, and tell the administrator."
 
-_Figure = Callable[[Record], float]
-#: A slow rank, its figure and its peers'.
+_Metric = Callable[[Record], float]
+#: A slow rank, its own measurement, and its peers' median.
 _Slow = tuple[Record, float, float]
 
 
@@ -39,9 +39,9 @@ def _compute(records: Sequence[Record]) -> Iterator[Finding]:
         if peers[0].gpu:
             on_gpu += _slower(peers, _best, _usual, _GPU)
         elif peers := [record for record in peers if record.cpu_time_gflops]:
-            # The part of the time for which a rank had its CPU, which doesn't depend on the kind of core.
-            shares = [_usual(record) / _by_cpu_time(record) for record in peers]
-            margin = _BUSY_CPU if statistics.median_high(shares) < _BUSY_BELOW else _CPU
+            # The fraction of the time in which a rank had its CPU doesn't depend on the kind of core.
+            fractions = [_usual(record) / _by_cpu_time(record) for record in peers]
+            margin = _BUSY_CPU if statistics.median_high(fractions) < _BUSY_BELOW else _CPU
             starved += _slower(
                 peers, lambda r: _best(r) / _by_cpu_time(r), lambda r: _usual(r) / _by_cpu_time(r), margin
             )
@@ -77,7 +77,7 @@ def _links(records: Sequence[Record]) -> Iterator[Finding]:
 
     nodes = grouped(filter(rate, records), lambda record: record.node_rank)
     margin = _GPU_LINK if records[0].backend == "nccl" else _CPU_LINK
-    # Of two nodes, either may be the slow one.
+    # Two nodes have only one link, so neither can be blamed.
     if len(nodes) > 2 and (leaders := _slower([node[0] for node in nodes.values()], rate, rate, margin)):
         slow = [(record, own, usual) for leader, own, usual in leaders for record in nodes[leader.node_rank]]
         why = "An all-reduce is as slow as its slowest link."
@@ -98,7 +98,7 @@ def _sockets(records: Sequence[Record]) -> Iterator[Finding]:
             "nccl-sockets",
             "warning",
             numbers(on_sockets),
-            f"NCCL uses sockets on {hosts(on_sockets)}, though InfiniBand is up ({some(one.infiniband)}).",
+            f"NCCL uses sockets on {hosts(on_sockets)}, though InfiniBand is up ({few(one.infiniband)}).",
             "Between nodes, sockets are often many times slower.",
             f"Unset {' and '.join(causes)}."
             if causes
@@ -108,10 +108,10 @@ def _sockets(records: Sequence[Record]) -> Iterator[Finding]:
 
 
 def _adapters(records: Sequence[Record]) -> Iterator[Finding]:
-    """Nodes with other GPUs, or another number of them, may rightly have other adapters."""
+    """Compare only nodes with the same model and number of GPUs, as others may have other adapters."""
     sizes = Counter(record.node_rank for record in records)
-    seated = [record for record in records if record.backend == "nccl" and record.model]
-    for alike in grouped(seated, lambda record: (record.model, sizes[record.node_rank])).values():
+    placed = [record for record in records if record.backend == "nccl" and record.model]
+    for alike in grouped(placed, lambda record: (record.model, sizes[record.node_rank])).values():
         most = max(len(record.infiniband) for record in alike)
         if short := [record for record in alike if len(record.infiniband) < most]:
             fewest = min(len(record.infiniband) for record in short)
@@ -126,8 +126,8 @@ def _adapters(records: Sequence[Record]) -> Iterator[Finding]:
             )
 
 
-def _slower(peers: Sequence[Record], own: _Figure, usual: _Figure, margin: float) -> list[_Slow]:
-    """The upper median, so that up to half of the ranks can be slow. A rank is never slower than itself."""
+def _slower(peers: Sequence[Record], own: _Metric, usual: _Metric, margin: float) -> list[_Slow]:
+    """The ranks ``margin`` times slower than the upper median, which holds even if half of them are slow."""
     if len(peers) < 2:
         return []
     typical = statistics.median_high(map(usual, peers))

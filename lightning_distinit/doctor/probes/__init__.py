@@ -1,1 +1,1 @@
-"""Ways to find out facts. Each gives fields of a ``Record``, and judges nothing."""
+"""Probes measure this rank and return fields of its ``Record``. Judging them is left to the checks."""

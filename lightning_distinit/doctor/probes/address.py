@@ -1,4 +1,4 @@
-"""What the main address and port are to this host. Nothing here contacts another host."""
+"""Checks how the main address resolves here and whether its port is free, without connecting to it."""
 
 import errno
 import socket
@@ -6,7 +6,7 @@ from typing import Any
 
 
 def resolve(address: str) -> dict[str, Any]:
-    """May take as long as the name server does."""
+    """Look the address up. This blocks for as long as the name server takes."""
     try:
         answers = socket.getaddrinfo(address, 0, type=socket.SOCK_STREAM)
     except (OSError, UnicodeError):
@@ -23,11 +23,11 @@ def is_port_taken(port: int) -> bool:
 
 
 def _bind(family: int, where: Any) -> int | None:
-    """The error's number, if any."""
+    """Try to bind a socket, and return the errno if that fails."""
     try:
-        with socket.socket(family) as trial:
-            trial.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-            trial.bind(where)
+        with socket.socket(family) as probe:
+            probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            probe.bind(where)
     except OSError as error:
         return error.errno
     return None

@@ -1,6 +1,6 @@
-"""Times and checks the process group. Every rank must make the same calls.
+"""Times the process group and verifies its results. Every rank must make the same calls.
 
-Where the clock decides whether to go on, the ranks agree on the answer, so that none is left in a collective.
+When elapsed time decides whether to repeat, the ranks agree on it first, so none is left in a collective.
 """
 
 import math
@@ -19,17 +19,17 @@ _PERIOD = 13
 _SECONDS_FOR_LATENCY = 0.3
 _SECONDS_FOR_SIZE = 0.3
 _SECONDS_FOR_LINK = 0.3
-#: While one node's link is this many times slower than the best, all are timed again.
-_DOUBTFUL = 2.0
+#: If one node's link is this many times slower than the best, all links are timed again.
+_RETRY_RATIO = 2.0
 _LINK_PASSES = 3
 
 
 def barrier(device: torch.device) -> None:
-    _greatest([0.0], device)
+    _all_max([0.0], device)
 
 
 def all_reduce(device: torch.device) -> dict[str, Any]:
-    """Every element of every sum is checked. Small whole numbers add exactly, in any order."""
+    """Time all-reduce and check every sum. The inputs are small integers, which add exactly in any order."""
     rank, size = dist.get_rank(), dist.get_world_size()
     own = ((torch.arange(_ROW) + rank) % _PERIOD).float().to(device)
     sums = [sum((start + other) % _PERIOD for other in range(size)) for start in range(_PERIOD)]
@@ -51,7 +51,7 @@ def all_reduce(device: torch.device) -> dict[str, Any]:
     length, most = _MIB, _largest_message(device)
     while True:
         times = _repeat(partial(once, length // (4 * _ROW)), 5, _SECONDS_FOR_SIZE, device)
-        seconds = min(_greatest(times, device))  # An all-reduce has ended when it has on all ranks.
+        seconds = min(_all_max(times, device))  # Each all-reduce takes as long as its slowest rank.
         if 4 * length > most or 4 * seconds > _SECONDS_FOR_SIZE:
             break
         length *= 4
@@ -64,21 +64,19 @@ def all_reduce(device: torch.device) -> dict[str, Any]:
 
 
 def bus_bandwidth(length: int, seconds: float, world_size: int) -> float:
-    """As nccl-tests defines it: what each rank must send and receive, whatever the algorithm."""
+    """The rate at which each rank must send and receive in any all-reduce, as nccl-tests defines it."""
     return length / seconds * 2 * (world_size - 1) / world_size
 
 
 def links(device: torch.device, node: int, num_nodes: int, is_leader: bool) -> dict[str, Any]:
-    """An all-reduce is equally slow for all. To see which node slows it, neighbours send to each other."""
+    """Time transfers between neighbouring nodes, since an all-reduce can't show which node is slow."""
     rank = dist.get_rank()
-    leaders = [
-        int(n) for n in _greatest([rank * (at == node) * is_leader for at in range(num_nodes)], device)
-    ]
+    leaders = [int(n) for n in _all_max([rank * (at == node) * is_leader for at in range(num_nodes)], device)]
     length = min(_largest_message(device), (64 if device.type == "cuda" else 2) * _MIB)
     out, back = (torch.zeros(length // 4, device=device) for _ in range(2))
     best = 0.0
 
-    def swap(peer: int | None) -> float:
+    def exchange(peer: int | None) -> float:
         barrier(device)
         if peer is None:
             return math.inf
@@ -88,15 +86,15 @@ def links(device: torch.device, node: int, num_nodes: int, is_leader: bool) -> d
     for _ in range(_LINK_PASSES):
         for partners in ring_rounds(num_nodes):
             peer = leaders[partners[node]] if is_leader and node in partners else None
-            best = max(best, length / min(_repeat(partial(swap, peer), 6, _SECONDS_FOR_LINK, device)))
-        rates = _greatest([best * (at == node) for at in range(num_nodes)], device)
-        if min(rates) * _DOUBTFUL > max(rates):
+            best = max(best, length / min(_repeat(partial(exchange, peer), 6, _SECONDS_FOR_LINK, device)))
+        rates = _all_max([best * (at == node) for at in range(num_nodes)], device)
+        if min(rates) * _RETRY_RATIO > max(rates):
             break
     return {"link_gb_per_s": rates[node] / 1e9}
 
 
 def ring_rounds(count: int) -> list[dict[int, int]]:
-    """Each node's partner in each round, such that it meets both its neighbours in a ring."""
+    """Each node's partner in each round, so that it is paired once with each neighbour in a ring."""
     rounds = [[(first, first + 1) for first in range(start, count - 1, 2)] for start in (0, 1)]
     if count > 2:
         rounds += [[]] * (count % 2)
@@ -105,27 +103,27 @@ def ring_rounds(count: int) -> list[dict[int, int]]:
 
 
 def _largest_message(device: torch.device) -> int:
-    """A power of two, the same on all ranks."""
+    """The largest size to time, in bytes. It is a power of two, and the same on all ranks."""
     most = min(256 * _MIB, torch.cuda.mem_get_info(device)[0] // 8) if device.type == "cuda" else 16 * _MIB
-    return 1 << -int(_greatest([1 - max(most, _MIB).bit_length()], device)[0])
+    return 1 << -int(_all_max([1 - max(most, _MIB).bit_length()], device)[0])
 
 
 def _repeat(measure: Callable[[], float], most: int, seconds: float, device: torch.device) -> list[float]:
-    """At least twice, as the first time may be for setting up."""
+    """Measure at least twice, because the first call may include set-up."""
     start, results = time.monotonic(), [measure(), measure()]
-    while len(results) < most and _greatest([time.monotonic() - start], device)[0] < seconds:
+    while len(results) < most and _all_max([time.monotonic() - start], device)[0] < seconds:
         results.append(measure())
     return results
 
 
-def _greatest(values: Sequence[float], device: torch.device) -> list[float]:
+def _all_max(values: Sequence[float], device: torch.device) -> list[float]:
     tensor = torch.tensor(values, dtype=torch.float32, device=device)
     dist.all_reduce(tensor, dist.ReduceOp.MAX)
     return tensor.tolist()
 
 
 def _timed(action: Callable[[], object], device: torch.device) -> float:
-    """The device must be idle, as it is after a barrier."""
+    """Time ``action``. The device must be idle first, as it is after a barrier."""
     start = time.perf_counter()
     action()
     if device.type == "cuda":

@@ -1,4 +1,4 @@
-"""This host's software, limits and adapters."""
+"""Reads this host's software versions, resource limits and InfiniBand adapters."""
 
 import os
 import platform
@@ -16,12 +16,12 @@ from lightning_distinit.placement.quota import cpu_quota
 _CAP_IPC_LOCK = 14
 
 
-def boot() -> str:
+def boot_id() -> str:
     return f"{zlib.crc32(_read(Path('/proc/sys/kernel/random/boot_id')).encode()):08x}"
 
 
 def versions() -> dict[str, str]:
-    """Those that are known without importing anything."""
+    """The versions that can be read without importing torch or Lightning."""
     found = {"Python": platform.python_version(), "driver": nvml.driver_version()}
     for label, names in (
         ("Lightning", ("lightning", "pytorch-lightning")),
@@ -39,7 +39,7 @@ def processor() -> str:
 
 
 def limits() -> dict[str, Any]:
-    """Linux only. The usual limits of other systems are no sign of trouble."""
+    """The resource limits, on Linux only. Other systems' low defaults are no sign of trouble."""
     if sys.platform != "linux":
         return {}
     import resource
@@ -53,7 +53,7 @@ def limits() -> dict[str, Any]:
     shm_free: int | None = 0
     with suppress(OSError):
         shm = os.statvfs("/dev/shm")
-        shm_free = shm.f_bavail * shm.f_frsize if shm.f_blocks else None  # No size means no limit.
+        shm_free = shm.f_bavail * shm.f_frsize if shm.f_blocks else None  # A size of 0 means no limit.
     return {
         "open_files": soft(resource.RLIMIT_NOFILE),
         "locked_memory_bytes": None if may_lock_all else soft(resource.RLIMIT_MEMLOCK),
@@ -63,7 +63,7 @@ def limits() -> dict[str, Any]:
 
 
 def allow_more_files(count: int) -> None:
-    """For the doctor's own connections, which must not use up what a job would have."""
+    """Raise the open-file limit, so that the doctor's own connections don't count against the job's."""
     with suppress(ImportError, OSError, ValueError):
         import resource
 
@@ -74,7 +74,7 @@ def allow_more_files(count: int) -> None:
 
 
 def infiniband(root: Path = Path("/sys/class/infiniband")) -> list[str]:
-    """Adapters with a port that is up. Ethernet cards are listed there too, whether or not RoCE is set up."""
+    """The adapters with an active InfiniBand port. sysfs also lists Ethernet cards, which are skipped."""
     return sorted(
         {
             port.parents[1].name

@@ -1,4 +1,4 @@
-"""Which network NCCL chose, and what it warns of. Only its log says."""
+"""Reads the network that NCCL chose, and its warnings, which only its log reveals."""
 
 import os
 import re
@@ -11,19 +11,21 @@ _MOST_WARNINGS = 3
 
 
 class NcclLog:
+    """NCCL's debug log, redirected to a temporary file."""
+
     def __init__(self) -> None:
         self._path: Path | None = None
         self._users_level = os.environ.get("NCCL_DEBUG", "").upper()
-        self._is_wanted = self._users_level in ("INFO", "TRACE")
+        self._is_requested = self._users_level in ("INFO", "TRACE")
 
     def start(self) -> None:
-        """Call before NCCL's first use, when it reads these variables."""
+        """Redirect the log. Call this before NCCL's first use, when it reads its variables."""
         with suppress(OSError):  # With no writable folder, the network stays unknown.
             descriptor, name = tempfile.mkstemp(prefix="distinit-nccl-")
             os.close(descriptor)
             self._path = Path(name)
             os.environ["NCCL_DEBUG_FILE"] = name.replace("%", "%%")
-            if not self._is_wanted:
+            if not self._is_requested:
                 os.environ.update(NCCL_DEBUG="INFO", NCCL_DEBUG_SUBSYS="INIT")
 
     def network(self) -> str:
@@ -31,8 +33,8 @@ class NcclLog:
         return match[1].strip() if match else ""
 
     def close(self, *, has_failed: bool) -> None:
-        """A user who asked for the log gets it. After a hang, its last warnings may be the only clue."""
-        if self._is_wanted:
+        """Print the log if the user asked for it, or its last warnings after a failure, and delete it."""
+        if self._is_requested:
             sys.stderr.write(self._text())
         elif has_failed or self._users_level == "WARN":
             warnings = [line for line in self._text().splitlines() if "NCCL WARN" in line]

@@ -1,1 +1,1 @@
-"""A diagnosis as ``text``, as a JSON ``document`` or as a ``page``. Pure, like the checks."""
+"""Pure functions that render a diagnosis as text, JSON or HTML."""

@@ -1,4 +1,4 @@
-"""The page's pictures: a kind of node, and one figure for each rank."""
+"""The HTML report's pictures: a node's placement, and a bar chart of each measurement by rank."""
 
 import statistics
 from collections import defaultdict
@@ -7,8 +7,8 @@ from itertools import groupby
 
 from lightning_distinit.doctor import wording
 from lightning_distinit.doctor.records import Record
-from lightning_distinit.doctor.render.kinds import Kind
 from lightning_distinit.doctor.render.markup import Markup, tag
+from lightning_distinit.doctor.render.node_groups import NodeGroup
 from lightning_distinit.doctor.render.summary import Measure
 from lightning_distinit.placement.machine import Core
 from lightning_distinit.ranges import format_ranges
@@ -17,16 +17,16 @@ _COLOURS = 8
 _LEFT, _TOP, _WIDTH, _HEIGHT = 70, 10, 820, 120
 
 
-def node_picture(kind: Kind) -> Markup:
-    """Sockets hold NUMA nodes, which hold cores and GPUs in the colours of their local ranks."""
-    machine = kind.machine
-    allowed = frozenset().union(*(seat.allowed for seat in kind.seats))
+def node_picture(group: NodeGroup) -> Markup:
+    """Draw sockets, NUMA nodes, cores and GPUs, coloured by the local rank that uses them."""
+    machine = group.machine
+    allowed = frozenset().union(*(rank.allowed for rank in group.ranks))
     users: dict[Core, list[int]] = defaultdict(list)
-    for local_rank, share in enumerate(kind.shares):
-        for position in machine.cores_of(share.cpus):
+    for local_rank, binding in enumerate(group.bindings):
+        for position in machine.cores_of(binding.cpus):
             users[machine.layout[position]].append(local_rank)
 
-    def cell(core: Core) -> Markup:
+    def core_cell(core: Core) -> Markup:
         ranks, title = users[core], f"CPUs {format_ranges(core.cpus)}"
         if len(ranks) == 1:
             return tag("span", str(ranks[0]), class_=f"core {_colour(ranks[0])}", title=title)
@@ -37,7 +37,7 @@ def node_picture(kind: Kind) -> Markup:
     def gpus(nodes: Collection[int]) -> list[Markup]:
         chips = []
         for gpu in (gpu for gpu in machine.gpus if gpu.numa in nodes):
-            ranks = [seat.local_rank for seat in kind.seats if seat.gpu == gpu.pci]
+            ranks = [one.local_rank for one in group.ranks if one.gpu == gpu.pci]
             colour = "" if not ranks else _colour(ranks[0]) if len(ranks) == 1 else "shared"
             owner = wording.ranks(ranks) if ranks else "unused"
             chips.append(tag("span", f"GPU {gpu.pci}: {owner}", class_=f"gpu {colour}"))
@@ -49,7 +49,7 @@ def node_picture(kind: Kind) -> Markup:
             tag(
                 "div",
                 tag("small", f"NUMA {node}"),
-                tag("div", *map(cell, cores), *gpus([node])),
+                tag("div", *map(core_cell, cores), *gpus([node])),
                 class_="numa",
             )
             for node, cores in groupby(in_package, key=lambda core: core.node)

@@ -1,16 +1,16 @@
-"""HTML in which a plain string can only ever be text."""
+"""Builds HTML, escaping every plain string."""
 
 import html
 
-from lightning_distinit.doctor.wording import inert
+from lightning_distinit.doctor.wording import printable
 
 
 class Markup(str):
-    """Made by ``tag``, and so safe to put in a page as it is."""
+    """HTML that ``tag`` has built, which needs no further escaping."""
 
 
 def tag(name: str, /, *children: str, **attributes: object) -> Markup:
-    """``class_`` stands for ``class``, and ``aria_label`` for ``aria-label``."""
+    """One element. Write ``class_`` for the attribute ``class``, and ``aria_label`` for ``aria-label``."""
     settings = "".join(
         f' {key.rstrip("_").replace("_", "-")}="{_escaped(str(value))}"' for key, value in attributes.items()
     )
@@ -19,4 +19,4 @@ def tag(name: str, /, *children: str, **attributes: object) -> Markup:
 
 
 def _escaped(text: str) -> str:
-    return html.escape(inert(text))
+    return html.escape(printable(text))

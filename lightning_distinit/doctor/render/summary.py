@@ -1,4 +1,4 @@
-"""What the text and the page both say, as labelled lines."""
+"""The verdict and the labelled lines that the text and HTML reports share."""
 
 import statistics
 from collections.abc import Callable, Mapping, Sequence
@@ -6,18 +6,19 @@ from dataclasses import dataclass
 
 from lightning_distinit.doctor.diagnosis import Diagnosis
 from lightning_distinit.doctor.records import Record
-from lightning_distinit.doctor.wording import count, figure, grouped, hosts, machines, size, some
+from lightning_distinit.doctor.wording import count, few, figure, grouped, hosts, machines, size
 
 Lines = list[tuple[str, str]]
 
 
 @dataclass(frozen=True)
 class Measure:
+    """A per-rank measurement, and the id of the finding that names the ranks that are slow in it."""
+
     name: str
     unit: str
     of: Callable[[Record], float | None]
     finding: str = ""
-    """The one that names ranks which are slow in it."""
 
 
 MEASURES = (
@@ -71,33 +72,33 @@ def _connection(records: Sequence[Record]) -> Lines:
     first = records[0]
     if first.world_size == 1 or first.stage == "load":
         return []
-    # The view from the other nodes is the one that counts.
+    # What matters is how the address resolves on the other nodes.
     others = [record for record in records if record.host != first.host] or records
     targets = [
         ip for ip in dict.fromkeys(ip for r in others for ip in r.resolved or ()) if ip != first.address
     ]
-    address = f"{first.address}:{first.port}" + (f" ({some(targets)})" if targets else "")
+    address = f"{first.address}:{first.port}" + (f" ({few(targets)})" if targets else "")
     arrived = sum(record.has_arrived for record in records)
     return [("address", first.address and address), ("arrived", f"{arrived:,} of {first.world_size:,} ranks")]
 
 
 def _agreement(records: Sequence[Record]) -> Lines:
-    def listed(chosen: Callable[[Record], Mapping[str, str] | None], joint: str) -> list[str]:
+    def listed(chosen: Callable[[Record], Mapping[str, str] | None], separator: str) -> list[str]:
         known = [found for found in map(chosen, records) if found is not None]
         names = dict.fromkeys(name for found in known for name in found)
         values = {name: dict.fromkeys(found.get(name, "(none)") for found in known) for name in names}
-        return [f"{name}{joint}{some(list(seen), 3, ' or ')}" for name, seen in values.items()]
+        return [f"{name}{separator}{few(list(seen), 3, ' or ')}" for name, seen in values.items()]
 
     return [
         ("versions", ", ".join(listed(lambda record: record.versions or None, " "))),
-        ("variables", some(listed(lambda record: record.variables, "="), 30)),
+        ("variables", few(listed(lambda record: record.variables, "="), 30)),
     ]
 
 
 def _placement(records: Sequence[Record]) -> Lines:
-    def least(of: Callable[[Record], int | None], spell: Callable[[int], str]) -> str:
+    def least(of: Callable[[Record], int | None], describe: Callable[[int], str]) -> str:
         values = [value for record in records if (value := of(record)) is not None]
-        return spell(min(values)) if values else "unlimited"
+        return describe(min(values)) if values else "unlimited"
 
     models = grouped((record for record in records if record.model), lambda record: record.model)
     limits = (
@@ -106,11 +107,11 @@ def _placement(records: Sequence[Record]) -> Lines:
         f" open files {least(lambda record: record.open_files, str)}"
     )
     leaders = [node[0] for node in machines(records) if node[0].infiniband]
-    fabrics = grouped(leaders, lambda record: some(record.infiniband, 8))
+    fabrics = grouped(leaders, lambda record: few(record.infiniband, 8))
     return [
-        ("devices", some([f"{model} ({count(len(group), 'rank')})" for model, group in models.items()])),
+        ("devices", few([f"{model} ({count(len(group), 'rank')})" for model, group in models.items()])),
         ("limits", limits if any(record.open_files for record in records) else ""),
-        ("InfiniBand", some([f"{names} on {hosts(group)}" for names, group in fabrics.items()], 3, "; ")),
+        ("InfiniBand", few([f"{names} on {hosts(group)}" for names, group in fabrics.items()], 3, "; ")),
     ]
 
 

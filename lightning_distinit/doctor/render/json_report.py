@@ -1,12 +1,12 @@
-"""The report for scripts."""
+"""The report as one JSON object, for scripts."""
 
 import json
 
 from lightning_distinit.doctor.diagnosis import Diagnosis
 
 _VERSION = 1
-_OF_THE_JOB = ("launcher", "world_size", "num_nodes", "backend", "address", "port")
-_INTERNAL = ("boot", "revision", "is_late", "has_answered", "machine", "world_size", "num_nodes", "launcher")
+_JOB_FIELDS = ("launcher", "world_size", "num_nodes", "backend", "address", "port")
+_OMITTED = ("boot", "revision", "is_late", "has_answered", "machine", "world_size", "num_nodes", "launcher")
 
 
 def render(diagnosis: Diagnosis) -> str:
@@ -19,11 +19,11 @@ def render(diagnosis: Diagnosis) -> str:
         {
             "version": _VERSION,
             "ok": diagnosis.status == 0,
-            **{name: getattr(records[0], name) for name in _OF_THE_JOB},
+            **{name: getattr(records[0], name) for name in _JOB_FIELDS},
             "findings": [vars(finding) for finding in diagnosis.findings],
             "machines": [{"hosts": hosts, "machine": json.loads(text)} for text, hosts in machines.items()],
             "ranks": [
-                {name: value for name, value in vars(record).items() if name not in _INTERNAL}
+                {name: value for name, value in vars(record).items() if name not in _OMITTED}
                 for record in records
             ],
         }

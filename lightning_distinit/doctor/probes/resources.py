@@ -1,4 +1,4 @@
-"""torch's view of this rank, and where the runtime has put it."""
+"""Reads torch's versions, and the device, CPUs and memory nodes that this rank was given."""
 
 import os
 import re
@@ -54,7 +54,7 @@ def describe(started: Started) -> dict[str, Any]:
         "cores": format_ranges(machine.layout[core].cpus[0] for core in machine.cores_of(cpus)),
         "gpu_cpus": format_ranges(machine.local_cpus(gpu)) if gpu else "",
         "loader_cores": len(machine.cores_of(placement.worker_cpus() or cpus)) or None,
-        "is_hybrid": bool(machine.efficiency) or not cpus,  # Off Linux it may be.
+        "is_hybrid": bool(machine.efficiency) or not cpus,  # Off Linux we can't tell, so assume it is.
         "numa": list(settled.numa),
         "threads": settled.threads,
     }

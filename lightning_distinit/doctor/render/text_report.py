@@ -1,4 +1,4 @@
-"""The report for a terminal or a job's log. It ends with the findings, where the eye falls."""
+"""The report for a terminal or a job's log. The findings come last, so that they stay on screen."""
 
 import textwrap
 from collections.abc import Iterator
@@ -7,11 +7,11 @@ from dataclasses import replace
 from lightning_distinit.doctor import wording
 from lightning_distinit.doctor.diagnosis import Diagnosis
 from lightning_distinit.doctor.render import summary
-from lightning_distinit.doctor.render.kinds import Kind, kinds_of
+from lightning_distinit.doctor.render.node_groups import NodeGroup, group_nodes
 from lightning_distinit.placement.drawing import draw_plan
 
 _WIDTH = 100
-_MOST_KINDS, _MOST_NODES = 3, 8
+_MOST_GROUPS, _MOST_NODES = 3, 8
 
 
 def render(diagnosis: Diagnosis) -> str:
@@ -24,11 +24,11 @@ def _lines(diagnosis: Diagnosis) -> Iterator[str]:
         for label, value in lines:
             yield _wrapped(f"  {label:<13} ", value)
         if title == "Placement":
-            kinds = kinds_of(diagnosis.records)
-            for kind in kinds[:_MOST_KINDS]:
-                yield from _picture(kind)
-            if rest := [record for kind in kinds[_MOST_KINDS:] for record in kind.records]:
-                more = wording.count(len(kinds) - _MOST_KINDS, "more kind")
+            groups = group_nodes(diagnosis.records)
+            for group in groups[:_MOST_GROUPS]:
+                yield from _picture(group)
+            if rest := [record for group in groups[_MOST_GROUPS:] for record in group.records]:
+                more = wording.count(len(groups) - _MOST_GROUPS, "more kind")
                 yield "\n" + _wrapped(
                     "  ", f"{more} of node, on {wording.hosts(rest)}: see --html or --json."
                 )
@@ -41,19 +41,19 @@ def _lines(diagnosis: Diagnosis) -> Iterator[str]:
     yield summary.verdict(diagnosis)
 
 
-def _picture(kind: Kind) -> Iterator[str]:
-    named = replace(kind.machine, name=wording.inert(wording.hosts(kind.records)))
+def _picture(group: NodeGroup) -> Iterator[str]:
+    named = replace(group.machine, name=wording.printable(wording.hosts(group.records)))
     yield ""
-    for line in draw_plan(named, kind.seats, kind.shares).splitlines():
+    for line in draw_plan(named, group.ranks, group.bindings).splitlines():
         yield f"  {line}".rstrip()
-    if len(kind.nodes) > 1 or kind.nodes[0][0].rank:
-        places = [wording.who(node) for node in kind.nodes]
-        yield _wrapped("  ", f"Those are local ranks. In the job: {wording.some(places, _MOST_NODES, '; ')}")
+    if len(group.nodes) > 1 or group.nodes[0][0].rank:
+        places = [wording.who(node) for node in group.nodes]
+        yield _wrapped("  ", f"Those are local ranks. In the job: {wording.few(places, _MOST_NODES, '; ')}")
 
 
 def _wrapped(head: str, text: str) -> str:
     return textwrap.fill(
-        wording.inert(text),
+        wording.printable(text),
         _WIDTH,
         initial_indent=head,
         subsequent_indent=" " * len(head),

@@ -1,4 +1,4 @@
-"""The report as one page that needs no script and no other file."""
+"""The report as one HTML page that needs no script and no other file."""
 
 from collections.abc import Iterator, Sequence
 
@@ -6,10 +6,10 @@ from lightning_distinit.doctor import wording
 from lightning_distinit.doctor.diagnosis import Diagnosis
 from lightning_distinit.doctor.records import Finding, Record
 from lightning_distinit.doctor.render import figures, summary
-from lightning_distinit.doctor.render.kinds import Kind, kinds_of
 from lightning_distinit.doctor.render.markup import Markup, tag
+from lightning_distinit.doctor.render.node_groups import NodeGroup, group_nodes
 
-_OPEN_KINDS, _OPEN_RANKS = 3, 32
+_OPEN_GROUPS, _OPEN_RANKS = 3, 32
 _HEAD = """<!doctype html>
 <html lang="en"><meta charset="utf-8">
 <meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">
@@ -65,8 +65,8 @@ def _body(diagnosis: Diagnosis) -> Iterator[Markup]:
     for title, lines in summary.sections(records).items():
         yield tag("h2", title)
         yield _pairs(lines)
-        if title == "Placement" and (kinds := kinds_of(records)):
-            yield from (_kind(kind, is_open=at < _OPEN_KINDS) for at, kind in enumerate(kinds))
+        if title == "Placement" and (groups := group_nodes(records)):
+            yield from (_node_group(group, is_open=at < _OPEN_GROUPS) for at, group in enumerate(groups))
             yield tag("small", _LEGEND)
         if title == "Speed":
             for measure in summary.MEASURES:
@@ -88,10 +88,10 @@ def _pairs(lines: summary.Lines) -> Markup:
     return tag("dl", *(part for label, value in lines for part in (tag("dt", label), tag("dd", value))))
 
 
-def _kind(kind: Kind, *, is_open: bool) -> Markup:
-    each = wording.count(len(kind.seats), "rank") + " each" * (len(kind.nodes) > 1)
-    heading = f"{wording.hosts(kind.records)}: {wording.count(len(kind.nodes), 'node')} with {each}"
-    return _details(heading, figures.node_picture(kind), is_open=is_open)
+def _node_group(group: NodeGroup, *, is_open: bool) -> Markup:
+    each = wording.count(len(group.ranks), "rank") + " each" * (len(group.nodes) > 1)
+    heading = f"{wording.hosts(group.records)}: {wording.count(len(group.nodes), 'node')} with {each}"
+    return _details(heading, figures.node_picture(group), is_open=is_open)
 
 
 def _details(heading: str, content: Markup, *, is_open: bool) -> Markup:
