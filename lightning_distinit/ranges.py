@@ -21,7 +21,7 @@ def format_ranges(numbers: Iterable[int]) -> str:
 
 
 def parse_ranges(text: str, name: str) -> frozenset[int]:
-    """The numbers in ``text``. ``name`` tells the user where a bad one came from."""
+    """The numbers in ``text``. An error message calls the text ``name``."""
     spans = []
     for part in text.split(",") if text.strip() else ():
         match = _RANGE.fullmatch(part)
@@ -34,6 +34,6 @@ def parse_ranges(text: str, name: str) -> frozenset[int]:
             raise ValueError(f"{name} names CPU {last}, but CPU numbers end at {CPU_LIMIT - 1}.")
         spans.append((first, last))
     numbers: list[int] = []
-    for first, last in sorted(spans):  # No number is made twice, however often the text repeats it.
+    for first, last in sorted(spans):  # Skip overlaps, so that a repeated range costs no memory.
         numbers += range(max(first, numbers[-1] + 1) if numbers else first, last + 1)
     return frozenset(numbers)

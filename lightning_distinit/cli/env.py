@@ -1,4 +1,4 @@
-"""``distinit env``: the launch that this process is part of."""
+"""``distinit env``: prints the launch that this process is part of."""
 
 import argparse
 import json
@@ -35,7 +35,7 @@ def _run(options: argparse.Namespace) -> None:
         extras = {"reason": launch.reason, "variables": dict(launch.variables), "warnings": launch.warnings}
         text = json.dumps({**fields, **extras, "ignored": launch.ignored})
     else:
-        unknown = "(settled when the ranks meet)"
+        unknown = "(assigned at the rendezvous)"
         lines = [f"{name:<18}{unknown if value is None else value}" for name, value in fields.items()]
         lines += ["", launch.reason]
         lines += [f"  {name}={shorten(value)}" for name, value in launch.variables]
@@ -43,5 +43,5 @@ def _run(options: argparse.Namespace) -> None:
             lines.append(f"Ignored, as they come from an outer launch: {', '.join(launch.ignored)}")
         lines += [f"Warning: {warning}" for warning in launch.warnings]
         text = "\n".join(lines)
-    # One write, so that the answers of several ranks don't interleave.
+    # A single write keeps several ranks' output from interleaving.
     os.write(1, f"{text}\n".encode(errors="backslashreplace"))

@@ -1,4 +1,4 @@
-"""``distinit plan``: which rank would get which cores."""
+"""``distinit plan``: prints which rank would get which cores."""
 
 import argparse
 import json
@@ -11,7 +11,7 @@ from lightning_distinit.errors import shorten
 from lightning_distinit.ranges import format_ranges, parse_ranges
 
 _MAX_RANKS = 4096
-#: The most ranks times allowed CPUs. Every rank may get every CPU, so time and output grow with the product.
+#: The limit on ranks times allowed CPUs. Any rank may get every CPU, so time and output grow with that.
 _MAX_SIZE = 1024 * 1024
 
 
@@ -40,17 +40,17 @@ def _run(options: argparse.Namespace) -> None:
         allowed = _allowed(options.cpus, machine.cpus)
     gpus = _rank_gpus(options.gpus, options.ranks, [gpu.pci for gpu in machine.gpus])
     _check_size(len(gpus), len(allowed))
-    seats = [RankResources(rank, gpu, allowed) for rank, gpu in enumerate(gpus)]
-    shares = plan(machine, seats, options.affinity)
+    resources = [RankResources(rank, gpu, allowed) for rank, gpu in enumerate(gpus)]
+    bindings = plan(machine, resources, options.affinity)
     if options.json:
         ranks = [
-            {"local_rank": seat.local_rank, "gpu": seat.gpu, "cpus": sorted(share.cpus), "numa": share.numa}
-            for seat, share in zip(seats, shares, strict=True)
+            {"local_rank": rank, "gpu": gpu, "cpus": sorted(binding.cpus), "numa": binding.numa}
+            for rank, (gpu, binding) in enumerate(zip(gpus, bindings, strict=True))
         ]
         print(json.dumps({"ranks": ranks}))
     else:
-        print(draw_plan(machine, seats, shares))
-    for notice in advise(machine, seats, shares, "none"):
+        print(draw_plan(machine, resources, bindings))
+    for notice in advise(machine, resources, bindings, "none"):
         print(f"Warning: {notice}", file=sys.stderr)
 
 

@@ -1,4 +1,4 @@
-"""``distinit topology``: this machine's sockets, NUMA nodes, cores and GPUs."""
+"""``distinit topology``: prints a machine's sockets, NUMA nodes, cores and GPUs."""
 
 import argparse
 from collections.abc import Callable

@@ -1,1 +1,1 @@
-"""What we do with a GPU: find it, share it out, tune it."""
+"""Identifies GPUs, assigns them to ranks, and configures NCCL, streams and the L2 cache."""

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 
 
 def assign(visible: Sequence[Sequence[str]]) -> list[int]:
-    """For each rank, a position in its list of GPU ids. Ranks share a GPU only if they must.
+    """For each rank, an index into its list of GPU ids. Ranks share a GPU only if they must.
 
-    Ranks that see the same GPUs take them in order. A rank moves aside only for one that has no other choice.
+    Ranks that see the same GPUs take them in order. A rank gives up its GPU only to one with no other choice.
     """
     holder: dict[str, int] = {}
 

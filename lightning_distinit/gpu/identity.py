@@ -1,4 +1,4 @@
-"""Which GPU a CUDA index stands for. Indices differ between processes, and between CUDA and NVML."""
+"""Identifies the GPU behind a CUDA index. Indices differ between processes, and between CUDA and NVML."""
 
 import torch
 
@@ -6,7 +6,7 @@ from lightning_distinit.gpu.nvml import pci_id
 
 
 def identify(index: int) -> tuple[str, str]:
-    """A name that is the same in every process, and the PCI id ("" if unknown). Makes no CUDA context."""
+    """Return a name that all processes agree on and the PCI id ("" if unknown), without a CUDA context."""
     properties = torch.cuda.get_device_properties(index)
     uuid = str(getattr(properties, "uuid", ""))
     parts = [getattr(properties, f"pci_{part}_id", -1) for part in ("domain", "bus", "device")]

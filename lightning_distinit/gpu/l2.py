@@ -1,4 +1,4 @@
-"""The L2 fetch granularity: how many bytes the GPU reads from memory on a cache miss."""
+"""Sets the L2 fetch granularity, which is how many bytes the GPU reads from memory on a cache miss."""
 
 import ctypes
 
@@ -7,13 +7,13 @@ _MAX_L2_FETCH_GRANULARITY = 5  # In the driver's CUlimit.
 
 
 def granularity(size: int | None = None) -> int:
-    """Set it, if given, on this thread's current device. Returns what the driver then reports.
+    """Set the size, if given, on this thread's current device, and return what the driver reports.
 
     Raises ``OSError`` if the driver can't do either.
     """
     actual = ctypes.c_size_t()
     try:
-        # The driver's library, because pip's CUDA runtime has no unversioned name to load it by.
+        # Use the driver's library, because pip's CUDA runtime has no unversioned file name.
         driver = ctypes.CDLL("libcuda.so.1")
         status = driver.cuCtxSetLimit(_MAX_L2_FETCH_GRANULARITY, ctypes.c_size_t(size)) if size else 0
         status = status or driver.cuCtxGetLimit(ctypes.byref(actual), _MAX_L2_FETCH_GRANULARITY)
@@ -25,7 +25,7 @@ def granularity(size: int | None = None) -> int:
 
 
 def apply(choice: int | str) -> tuple[int | None, str | None]:
-    """The size that the user's choice starts with, and any notice. ``"auto"`` starts with the driver's."""
+    """Apply the user's choice, and return the size in effect and any notice. ``"auto"`` sets nothing yet."""
     size = choice if isinstance(choice, int) else None
     try:
         actual = granularity(size)

@@ -1,4 +1,4 @@
-"""Finds the L2 fetch size that suits a job, by timing its own early steps. The size changes no result."""
+"""Finds the fastest L2 fetch size by timing a job's early steps. The size doesn't affect its results."""
 
 import statistics
 import time
@@ -9,14 +9,14 @@ from lightning_distinit.gpu.l2 import SIZES
 _WARM_UP_STEPS = 10
 _BLOCK_STEPS = 4
 _ROUNDS = 5
-_CLEAR_WIN = 0.98
+_MAX_TIME_RATIO = 0.98
 
 
 class Trial:
-    """Each round times a block of steps at the driver's size, then one at each other size still in the race.
+    """Compares fetch sizes in rounds, timing a block of steps at the default size and at each candidate.
 
-    A size drops out in the first round that it doesn't clearly win. So most jobs, which are indifferent, are
-    done in a round or two, and a size that is much slower costs one block.
+    A candidate is dropped in the first round in which it is not clearly faster. Most jobs are insensitive to
+    the size and finish in a round or two, and a much slower size costs only one block.
     """
 
     def __init__(
@@ -38,7 +38,7 @@ class Trial:
         self._steps += 1
         if self._steps == _BLOCK_STEPS:
             self._wait_for_gpu()
-            self._judge(self._queue.pop(0), self._clock() - self._began)
+            self._finish_block(self._queue.pop(0), self._clock() - self._began)
             self._steps = 0
         if self._steps == 0 and self.choice is None:
             self._wait_for_gpu()
@@ -46,15 +46,15 @@ class Trial:
             self._began = self._clock()
 
     def interrupt(self) -> None:
-        """Something other than training comes next, so this block doesn't count. Nor does the step after."""
+        """Discard the current block and the next step, because something other than training follows."""
         if self.choice is None and self._steps >= 0:
             self._set_size(self._usual)
             self._steps = -1
 
-    def _judge(self, size: int, seconds: float) -> None:
+    def _finish_block(self, size: int, seconds: float) -> None:
         if size == self._usual:
             self._usual_seconds = seconds
-        elif seconds < _CLEAR_WIN * self._usual_seconds:
+        elif seconds < _MAX_TIME_RATIO * self._usual_seconds:
             self._ratios[size].append(self._usual_seconds / seconds)
         else:
             del self._ratios[size]

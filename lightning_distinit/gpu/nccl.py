@@ -1,4 +1,4 @@
-"""NCCL's settings and errors."""
+"""Sets NCCL's defaults and explains its errors."""
 
 from collections.abc import MutableMapping
 
@@ -10,7 +10,7 @@ _HIDDEN_GPUS = (
 
 
 def set_defaults(environ: MutableMapping[str, str]) -> None:
-    """Make an error end the process. The two settings override each other, so we set both or neither."""
+    """Make an NCCL error end the process. The two settings override each other, so set both or neither."""
     if not any(f"{prefix}NCCL_{name}" in environ for prefix in ("TORCH_", "") for name in _ERROR_HANDLING):
         # Mode 3 aborts no communicator: an aborted collective returns a wrong value with no error.
         environ["TORCH_NCCL_ASYNC_ERROR_HANDLING"] = "3"
@@ -18,7 +18,7 @@ def set_defaults(environ: MutableMapping[str, str]) -> None:
 
 
 def explain_hidden_gpus(error: BaseException) -> None:
-    """Add the likely cause to an error of NCCL's, where it will be printed."""
+    """If the error comes from NCCL, append its likely cause to the message."""
     text = error.args[0] if error.args else None
     if isinstance(text, str) and "nccl" in text.lower() and _HIDDEN_GPUS not in text:
         error.args = (f"{text}\n{_HIDDEN_GPUS}", *error.args[1:])

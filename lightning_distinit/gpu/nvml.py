@@ -1,4 +1,4 @@
-"""What NVIDIA's management library knows about the GPUs. Without it, every answer is empty.
+"""Queries NVIDIA's management library. If it is missing, every function returns an empty result.
 
 GPUs are found by UUID or PCI id, never by index: NVML ignores ``CUDA_VISIBLE_DEVICES``, and its order can
 differ from CUDA's.
@@ -51,7 +51,7 @@ def driver_version() -> str:
 def _session() -> Iterator[Any]:
     import pynvml
 
-    pynvml.nvmlInit()  # NVML counts these, so our shutdown doesn't end another library's session.
+    pynvml.nvmlInit()  # NVML counts these calls, so our shutdown doesn't affect another library.
     try:
         yield pynvml
     finally:

@@ -1,6 +1,4 @@
-"""What a script does with its ranks.
+"""Ranks, object collectives, layouts and seeds for users' scripts.
 
-``grid`` (rank arithmetic) and ``crossing`` are pure. ``world``, ``collectives``, ``layout`` and ``seeding``
-hold the public names, and load torch only when they need it. ``transport``, ``pickling``, ``backends`` and
-``groups`` do their work with torch.
+``world``, ``collectives``, ``layout`` and ``seeding`` hold the public names, and load torch only when needed.
 """

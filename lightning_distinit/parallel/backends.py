@@ -1,4 +1,4 @@
-"""Which devices a process group works with."""
+"""Finds the devices that a process group's backends work with."""
 
 import torch
 import torch.distributed as dist
@@ -10,7 +10,7 @@ def bound_device() -> torch.device | None:
 
 
 def message_device(group: dist.ProcessGroup | None) -> torch.device:
-    """Where to put bytes for the group to send: on the CPU if it can, so as not to wait for the GPU."""
+    """The device for the group's messages. The CPU is preferred, because it doesn't wait for the GPU."""
     kinds = _backends(group)
     if "cpu" in kinds:
         return torch.device("cpu")
@@ -28,6 +28,6 @@ def mesh_device_type() -> str:
 
 
 def _backends(group: dist.ProcessGroup | None) -> dict[str, str]:
-    """By device type. torch writes them as ``cpu:gloo,cuda:nccl``."""
+    """The group's backend for each device type. torch writes them as ``cpu:gloo,cuda:nccl``."""
     pairs = (pair.partition(":") for pair in dist.get_backend_config(group).split(","))
     return {kind: backend for kind, _, backend in pairs}

@@ -1,4 +1,4 @@
-"""Collectives for Python objects. A process that is alone needs no group, and loads no torch."""
+"""Collectives for Python objects. A single process needs no group, and doesn't load torch."""
 
 from typing import TYPE_CHECKING, TypeVar
 
@@ -14,7 +14,7 @@ _Object = TypeVar("_Object")
 
 
 def barrier(group: "ProcessGroup | None" = None) -> None:
-    """Wait until every rank of the group has come here."""
+    """Wait until every rank of the group has called this."""
     if transport := _transport("barrier", group):
         transport.barrier()
 

@@ -1,4 +1,4 @@
-"""Whether the innermost axis, which by convention carries the most traffic, stays within nodes."""
+"""Checks that a layout's innermost axis, which usually carries the most traffic, stays within nodes."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -9,7 +9,7 @@ from lightning_distinit.ranges import format_ranges
 
 
 def needless_crossing(grid: Grid, nodes: Sequence[str]) -> str | None:
-    """A warning if one of its groups spans more nodes than its size calls for. ``nodes`` is by rank."""
+    """A warning if an innermost group spans more nodes than it needs. ``nodes`` has each rank's host."""
     wide = [(axis, size) for axis, size in grid.sizes.items() if size > 1]
     if len(wide) < 2:
         return None  # The one group is the whole world, wherever that is.

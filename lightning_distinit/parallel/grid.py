@@ -33,10 +33,10 @@ class Pipeline:
 
 @dataclass(frozen=True)
 class Grid:
-    sizes: Mapping[str, int]
-    """The plain axes, outermost first."""
-    splits: Mapping[str, tuple[str, ...]]
-    """The plain axes that each nested name stands for, inner names first."""
+    """The sizes of a layout's axes, and the arithmetic between ranks and coordinates."""
+
+    sizes: Mapping[str, int]  #: The axes that are not split, outermost first.
+    splits: Mapping[str, tuple[str, ...]]  #: The axes that make up each split axis, inner splits first.
 
     def __str__(self) -> str:
         return f"{self.sizes} with {self.splits}" if self.splits else str(self.sizes)
@@ -50,7 +50,7 @@ class Grid:
         return (*self.sizes, *self.splits)
 
     def fitted(self, world_size: int) -> "Grid":
-        """With a number in place of -1."""
+        """The grid with any -1 replaced, so that it has ``world_size`` ranks."""
         shown = " x ".join(f"{axis}={size}" for axis, size in self.sizes.items() if size != _REST)
         fixed = abs(self.world_size)
         world = f"{world_size} rank{'s' * (world_size != 1)}"
@@ -68,7 +68,7 @@ class Grid:
         return Grid({axis: rest if size == _REST else size for axis, size in self.sizes.items()}, self.splits)
 
     def axes(self, names: Sequence[str]) -> tuple[str, ...]:
-        """The plain axes that these names cover, outermost first."""
+        """The unsplit axes that these names cover, outermost first."""
         covered: dict[str, str] = {}
         for name in names:
             if not isinstance(name, str) or name not in self.names:
@@ -102,7 +102,7 @@ class Grid:
         return ranks
 
     def steps(self, rank: int, axes: Iterable[str]) -> tuple[int, tuple[range, ...]]:
-        """Those ranks in short: the first, and the offsets to add to it. The same ranks have one form."""
+        """``ranks(rank, axes)`` as the first rank and offsets from it. Equal groups give equal results."""
         first = rank
         steps: list[range] = []
         for axis in axes:

@@ -1,4 +1,4 @@
-"""``Layout``: a grid of ranks, seen from one of them, with its groups."""
+"""``Layout``, which arranges ranks along named axes and makes their process groups."""
 
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
@@ -121,7 +121,7 @@ class Layout:
 
     @property
     def _grid(self) -> Grid:
-        # Fitted anew each time: the world grows when Lightning starts the other ranks from this one.
+        # This is not cached, because the world grows when Lightning starts the other ranks from this one.
         return self._axes.fitted(self.world_size)
 
     def _view(self, *names: str) -> tuple[Grid, int, tuple[str, ...]]:
@@ -129,7 +129,7 @@ class Layout:
         return grid, self.rank, grid.axes(names)
 
     def _live_grid(self) -> Grid:
-        """The grid, once it is sure to describe this process and its group."""
+        """The grid, after checking that it describes this process and its group."""
         world.require_group("A layout's group or mesh")
         rank, size = world.place_in(None)
         if (rank, size) != (self.rank, self.world_size):

@@ -1,4 +1,4 @@
-"""Objects as bytes for another rank. Plain pickle would make the receiver open the sender's GPU."""
+"""Pickles objects for another rank. Plain pickle would make the receiver open the sender's GPU."""
 
 import io
 import pickle
@@ -16,6 +16,8 @@ def pickled(obj: object) -> bytes:
 
 
 class _Pickler(pickle.Pickler):
+    """Pickles CUDA tensors so that they load on the receiver's own device."""
+
     def reducer_override(self, obj: Any) -> Any:
         if not (isinstance(obj, torch.Tensor) and obj.is_cuda):
             return NotImplemented

@@ -16,8 +16,8 @@ _SPACING = 0x9E3779B9
 def set_seed(seed: int, *, per_rank: bool = False, coordinate: int | None = None) -> int:
     """Seed Python, NumPy (if installed) and torch on every device. Returns the seed that they got.
 
-    That is ``seed`` itself, or with ``per_rank`` another for each rank, or with ``coordinate``, such as
-    ``layout.coordinate("data")``, another for each coordinate.
+    By default that is ``seed`` itself. ``per_rank`` derives a different seed for each rank, and
+    ``coordinate``, such as ``layout.coordinate("data")``, a different one for each coordinate.
     """
     seed = check_index("seed", seed, _SEEDS, "a seed")
     if not isinstance(per_rank, bool):
@@ -41,7 +41,7 @@ def set_seed(seed: int, *, per_rank: bool = False, coordinate: int | None = None
 
 
 def derive(seed: int, index: int) -> int:
-    """Each seed gets a run of numbers, far from those of its neighbours and from the small seeds themselves.
+    """Map each seed to a range of consecutive seeds, far from nearby seeds' ranges and from small seeds.
 
     A hash would not do: among 100,000 ranks, two would more likely than not get the same 32 bits.
     """

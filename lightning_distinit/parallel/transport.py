@@ -25,6 +25,8 @@ _CALLS = tuple(_ROOTS)
 
 @dataclass(frozen=True)
 class Transport:
+    """The object collectives of one process group, as called by this rank."""
+
     group: dist.ProcessGroup | None
     place: Place
 
@@ -33,7 +35,7 @@ class Transport:
         # Without a device, NCCL guesses one from the rank, which may be another rank's.
         dist.barrier(self.group, device_ids=None if device.type == "cpu" else [device.index])
 
-    # Gloo writes to tensors from its own threads, which it may not do to those of inference mode.
+    # Gloo writes to tensors from its own threads, which torch forbids for inference-mode tensors.
     @torch.inference_mode(False)
     def broadcast(self, obj: _Object, src: int) -> _Object:
         message, src = self._prepare("broadcast", obj, src)
@@ -69,7 +71,7 @@ class Transport:
         except (TypeError, ValueError) as found:
             error = found
         device = message_device(self.group)
-        # The greatest of a number's negatives is its least.
+        # Negating a value turns the MAX reduction into a MIN.
         header = torch.tensor([len(data), intent, -intent, -rank if error else -size], device=device)
         dist.all_reduce(header, dist.ReduceOp.MAX, self.group)
         length, most, least, failed = map(abs, header.tolist())
@@ -89,7 +91,7 @@ class Transport:
         return f"{call}({_ROOTS[call]}={root})" if _ROOTS.get(call) else call
 
     def _objects_in(self, rows: torch.Tensor, own: object) -> list[Any]:
-        """Pickle stops at the end of an object, and so ignores the padding."""
+        """Unpickle one object from each row. Pickle stops at an object's end, so it ignores the padding."""
         data, (count, length) = _bytes_of(rows), rows.shape
         return [
             own if rank == self.place.rank else pickle.loads(data[rank * length : (rank + 1) * length])
@@ -107,7 +109,7 @@ def _pickled_or_error(obj: object) -> bytes:
 
 
 def _bytes_of(tensor: torch.Tensor) -> memoryview:
-    """Without NumPy, which is optional."""
+    """Copy a tensor's bytes to the host without NumPy, which is optional."""
     data = bytearray(tensor.numel())
     torch.frombuffer(data, dtype=torch.uint8).copy_(tensor.flatten())
     return memoryview(data)

@@ -1,6 +1,6 @@
-"""What to tell the user about an allocation that no plan can make good.
+"""Warnings about allocations that no plan can make fast.
 
-The words name no single rank's view, so all ranks of a machine give the same ones.
+The text doesn't depend on which rank asks, so all ranks of a machine give the same warning.
 """
 
 from collections.abc import Sequence
@@ -18,26 +18,26 @@ _NEAR_CORES = (
 )
 _UNBIND_MPI = "Start mpirun with --bind-to none."
 #: A rank with this many times fewer cores than the average holds the others back.
-_LOPSIDED = 4
+_IMBALANCE = 4
 
 
 def advise(
-    machine: Machine, seats: Sequence[RankResources], shares: Sequence[CpuBinding], launcher: str
+    machine: Machine, ranks: Sequence[RankResources], bindings: Sequence[CpuBinding], launcher: str
 ) -> list[str]:
-    """At most one notice: the first cause that applies, since its fix usually ends the others too."""
-    allowed = [machine.cores_of(cpus) for cpus in {seat.allowed for seat in seats}]
-    on_gpus = any(seat.gpu is not None for seat in seats)
+    """Return a notice for only the first cause that applies, since its fix usually cures the others too."""
+    allowed = [machine.cores_of(cpus) for cpus in {rank.allowed for rank in ranks}]
+    on_gpus = any(rank.gpu is not None for rank in ranks)
     one_core = len(machine.cores) > 1 and any(len(cores) == 1 for cores in allowed)
     fix = _UNBIND_MPI if launcher == "openmpi" else _NEAR_CORES
 
     if one_core and launcher == "openmpi":
         return [f"Open MPI bound ranks to one core each, which their loader workers must share. {fix}"]
-    if any(seat.gpu is not None and machine.gpu(seat.gpu) is None for seat in seats):
+    if any(rank.gpu is not None and machine.gpu(rank.gpu) is None for rank in ranks):
         return [UNKNOWN_GPUS]
     far = {
         gpu.pci
-        for seat in seats
-        if (gpu := machine.gpu(seat.gpu)) and seat.allowed.isdisjoint(machine.local_cpus(gpu))
+        for rank in ranks
+        if (gpu := machine.gpu(rank.gpu)) and rank.allowed.isdisjoint(machine.local_cpus(gpu))
     }
     if far:
         return [f"No allowed CPU is local to GPU {', '.join(sorted(far))}, so copies will be slower. {fix}"]
@@ -47,7 +47,7 @@ def advise(
             "--cpus-per-task, on srun as well as on sbatch."
         ]
     total = len(set().union(*allowed))
-    fewest = min(len(machine.cores_of(share.cpus)) for share in shares)
-    if on_gpus and machine.is_fenced(total) and fewest * _LOPSIDED * len(seats) <= total:
+    fewest = min(len(machine.cores_of(binding.cpus)) for binding in bindings)
+    if on_gpus and machine.is_dedicated_cpuset(total) and fewest * _IMBALANCE * len(ranks) <= total:
         return [f"The allowed cores lie unevenly around the GPUs: one rank gets {fewest} of {total}. {fix}"]
     return []

@@ -1,4 +1,4 @@
-"""The ``affinity`` argument."""
+"""Validates the ``affinity`` argument."""
 
 from collections.abc import Collection, Mapping, Sequence
 from itertools import islice
@@ -8,13 +8,13 @@ from typing import Any, Literal, TypeAlias
 from lightning_distinit.errors import shorten
 from lightning_distinit.ranges import CPU_LIMIT, parse_ranges
 
-#: As users write it. Sets and ranges of CPUs work too, but LightningCLI can't read a type that names them.
+#: The argument's type. Sets and ranges of CPUs work too, but LightningCLI can't read a type that names them.
 Affinity: TypeAlias = str | Sequence[str | Sequence[int]] | None
 CheckedAffinity: TypeAlias = Literal["exclusive", "node"] | tuple[tuple[int, ...], ...] | None
 
 
 def check_affinity(value: object) -> CheckedAffinity:
-    """``value`` in one hashable form, or a ValueError that says what to pass."""
+    """Return ``value`` in a hashable form, or raise a ValueError that says what to pass."""
     if value is None:
         return None
     if isinstance(value, str):

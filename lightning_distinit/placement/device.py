@@ -1,4 +1,4 @@
-"""``Device``: what a GPU is, and where it sits in the machine."""
+"""``Device``, which describes a GPU and the CPUs next to it."""
 
 from dataclasses import dataclass, field
 
@@ -11,18 +11,18 @@ from lightning_distinit.placement.discovery import discover
 
 @dataclass(frozen=True)
 class Device:
-    """The GPU that this process calls ``cuda:index``. Asking makes no CUDA context."""
+    """The GPU that this process calls ``cuda:index``. Creating one doesn't create a CUDA context."""
 
     index: int
     name: str = field(init=False)
     uuid: str | None = field(init=False)
-    """As ``nvidia-smi -L`` writes it."""
+    """The UUID as ``nvidia-smi -L`` writes it."""
     pci_id: str | None = field(init=False)
-    """As sysfs writes it. A MIG slice has its parent's."""
+    """The PCI id as sysfs writes it. A MIG slice has its parent's."""
     numa_node: int | None = field(init=False)
     """``None`` if the GPU is equally near to every CPU, or its place is unknown."""
     cpus: frozenset[int] = field(init=False)
-    """The CPUs next to it, whether or not this process may use them. All, if it has no NUMA node."""
+    """The CPUs next to it, whether or not this process may use them. All CPUs if it has no NUMA node."""
 
     def __post_init__(self) -> None:
         if not torch.cuda.is_available():

@@ -1,4 +1,4 @@
-"""Reading this machine from sysfs, and from NVML where sysfs is silent."""
+"""Reads this machine's topology from sysfs, and from NVML for GPUs that sysfs doesn't list."""
 
 import os
 import platform
@@ -11,14 +11,14 @@ from lightning_distinit.gpu import nvml
 from lightning_distinit.placement.machine import Gpu, Machine
 from lightning_distinit.ranges import parse_ranges
 
-#: PCI vendors and their GPUs' classes. Only the first vendor present counts: beside its GPUs, another's is
-#: built-in graphics.
+#: PCI vendors and their GPUs' classes. Only the first vendor that is present counts, because a second
+#: vendor's device is built-in graphics.
 _GPU_CLASSES = {
     "0x10de": ("0x0300", "0x0302"),  # NVIDIA
     "0x1002": ("0x0300", "0x0380", "0x1200"),  # AMD
 }
 _BRIDGE_CLASS = "0x06"
-#: Cores of one design differ a little in their rated capacity. Below this part of the best, it is another.
+#: A core rated below this fraction of the best is an efficiency core. Cores of one design differ by less.
 _EFFICIENCY_CAPACITY = 0.8
 
 SYSFS = Path("/sys")
@@ -89,7 +89,7 @@ def _processors(devices: Path, allowed: frozenset[int]) -> Machine:
 
 
 def _groups(cpus: frozenset[int], group_of: Callable[[int], frozenset[int]]) -> tuple[frozenset[int], ...]:
-    """Disjoint groups of ``cpus``, asking only one CPU of each."""
+    """Split ``cpus`` into disjoint groups, calling ``group_of`` for only one CPU of each."""
     groups, left = [], set(cpus)
     for cpu in sorted(cpus):
         if cpu in left and (group := group_of(cpu) & left):
@@ -105,7 +105,7 @@ def _low_capacity(root: Path, cpus: frozenset[int]) -> frozenset[int]:
 
 
 def _pci_gpus(root: Path, machine: Machine, known: Iterable[str]) -> dict[str, Gpu]:
-    """The GPUs on the PCI bus, which shows also those that a scheduler or container hides from NVML."""
+    """The GPUs on the PCI bus, including those that a scheduler or container hides from NVML."""
     classes = {path: _read(path / "class") for path in _list(root)}
     # An integrated GPU (Jetson) has no PCI device, and the address that CUDA gives may be a bridge's.
     models = {

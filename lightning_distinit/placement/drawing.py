@@ -35,18 +35,18 @@ def draw_machine(machine: Machine, allowed: frozenset[int]) -> str:
     return "\n".join([*_picture(machine, mark, "oe:"), *table])
 
 
-def draw_plan(machine: Machine, seats: Sequence[RankResources], shares: Sequence[CpuBinding]) -> str:
-    allowed = frozenset().union(*{seat.allowed for seat in seats})
+def draw_plan(machine: Machine, ranks: Sequence[RankResources], bindings: Sequence[CpuBinding]) -> str:
+    allowed = frozenset().union(*{rank.allowed for rank in ranks})
     marks: dict[Core, str] = {}
     rows = []
-    for seat, share in zip(seats, shares, strict=True):
-        rank, cores = seat.local_rank, machine.cores_of(share.cpus)
+    for entry, binding in zip(ranks, bindings, strict=True):
+        rank, cores = entry.local_rank, machine.cores_of(binding.cpus)
         own = _RANK_MARKS[rank] if rank < len(_RANK_MARKS) else "#"
         for core in map(machine.layout.__getitem__, cores):
             marks[core] = "*" if core in marks else own
-        gpu = next((f"{n} ({gpu.pci})" for n, gpu in enumerate(machine.gpus) if gpu.pci == seat.gpu), "-")
+        gpu = next((f"{n} ({gpu.pci})" for n, gpu in enumerate(machine.gpus) if gpu.pci == entry.gpu), "-")
         label = str(rank) if own == str(rank) else f"{rank} ({own})"
-        rows.append((label, gpu, str(len(cores)), format_ranges(share.numa), _cpus(share.cpus)))
+        rows.append((label, gpu, str(len(cores)), format_ranges(binding.numa), _cpus(binding.cpus)))
 
     def mark(core: Core) -> str:
         return marks.get(core, ":" if allowed.isdisjoint(core.cpus) else ".")
@@ -101,7 +101,7 @@ def _wrap(caches: Sequence[str]) -> list[str]:
 
 
 def _cpus(cpus: frozenset[int]) -> str:
-    """Like ``format_ranges``, but short also where sockets take turns at the CPU numbers."""
+    """Like ``format_ranges``, but also short for evenly spaced numbers, as on interleaved sockets."""
     numbers = sorted(cpus)
     step = numbers[1] - numbers[0] if len(numbers) > 4 else 1
     if step > 1 and numbers == list(range(numbers[0], numbers[-1] + 1, step)):

@@ -8,6 +8,8 @@ from typing import NamedTuple
 
 @dataclass(frozen=True)
 class Gpu:
+    """A GPU's PCI id, its NUMA node and the CPUs next to it."""
+
     pci: str
     numa: int  #: -1 when it is equally near to every CPU.
     cpus: frozenset[int]
@@ -25,7 +27,7 @@ class Core(NamedTuple):
 
 @dataclass(frozen=True)
 class Machine:
-    """Every CPU is in one core, one package and one node, and in at most one L3 cache."""
+    """A machine's topology. Each CPU is in one core, one package, one node and at most one L3 cache."""
 
     cores: tuple[frozenset[int], ...]
     packages: tuple[frozenset[int], ...]
@@ -43,10 +45,10 @@ class Machine:
 
     @cached_property
     def layout(self) -> tuple[Core, ...]:
-        """The cores by package, node and cache."""
-        package = _owners(enumerate(self.packages))
-        node = _owners(self.numa.items())
-        l3 = _owners(enumerate(sorted(filter(None, self.l3), key=min)))
+        """The cores, sorted by package, node and cache."""
+        package = _key_by_cpu(enumerate(self.packages))
+        node = _key_by_cpu(self.numa.items())
+        l3 = _key_by_cpu(enumerate(sorted(filter(None, self.l3), key=min)))
         cores = []
         for core in self.cores:
             cpus = tuple(sorted(core))
@@ -57,7 +59,7 @@ class Machine:
 
     @cached_property
     def _positions(self) -> dict[int, int]:
-        return _owners(enumerate(core.cpus for core in self.layout))
+        return _key_by_cpu(enumerate(core.cpus for core in self.layout))
 
     def cores_of(self, cpus: Iterable[int]) -> set[int]:
         """The positions in ``layout`` of the cores that hold these CPUs."""
@@ -66,15 +68,15 @@ class Machine:
     def nodes_of(self, cpus: frozenset[int]) -> tuple[int, ...]:
         return tuple(sorted(node for node, members in self.numa.items() if not members.isdisjoint(cpus)))
 
-    def is_fenced(self, allowed_cores: int) -> bool:
-        """Whether a job with this many cores was given its own, not just kept off a few reserved ones."""
+    def is_dedicated_cpuset(self, allowed_cores: int) -> bool:
+        """Whether so few allowed cores mean the job's own cpuset, not a node with a few cores reserved."""
         return allowed_cores <= len(self.cores) * 3 / 4
 
     def gpu(self, pci: str | None) -> Gpu | None:
         return next((gpu for gpu in self.gpus if gpu.pci == pci), None)
 
     def local_cpus(self, gpu: Gpu | None) -> frozenset[int]:
-        """The CPUs next to a GPU. Without a GPU, or a known place for it, every CPU is as good."""
+        """The CPUs next to a GPU, or all CPUs if there is no GPU or its NUMA node is unknown."""
         if gpu is None or gpu.numa < 0:
             return self.cpus
         return gpu.cpus or self.numa.get(gpu.numa) or self._nearest_cpus(gpu.numa)
@@ -91,5 +93,5 @@ class Machine:
         return frozenset().union(*nearest) or self.cpus
 
 
-def _owners(groups: Iterable[tuple[int, Iterable[int]]]) -> dict[int, int]:
+def _key_by_cpu(groups: Iterable[tuple[int, Iterable[int]]]) -> dict[int, int]:
     return {cpu: key for key, cpus in groups for cpu in cpus}

@@ -1,4 +1,4 @@
-"""A machine as JSON, in the format of ``docs/machine-format.md``."""
+"""Reads and writes machine files, in the JSON format of ``docs/machine-format.md``."""
 
 import json
 import re
@@ -21,7 +21,7 @@ _PCI = re.compile(r"([0-9a-f]{4,8}):([0-9a-f]{2}:[0-9a-f]{2}\.[0-7])")
 
 
 def read_machine(path: Path) -> Machine:
-    """The machine in a file, or a ValueError that names the file and the field."""
+    """Read a machine file, or raise a ValueError that names the file and the field."""
     try:
         with path.open("rb") as file:
             data = file.read(_MAX_BYTES + 1)
@@ -38,7 +38,7 @@ def from_json(text: str) -> Machine:
 
 
 def to_json(machine: Machine) -> str:
-    """One field on each line."""
+    """The text of a machine file, with one field on each line."""
     fields: dict[str, object] = {
         "version": VERSION,
         "name": machine.name,
@@ -74,7 +74,7 @@ def _decode(data: bytes) -> object:
 
 
 def _whole_number(digits: str) -> int | str:
-    """An absurdly long number stays text, for the check of its field to refuse."""
+    """Keep a very long number as text, so that the error about it can name its field."""
     return int(digits) if len(digits) < 20 else digits
 
 

@@ -1,4 +1,4 @@
-"""OpenMP's own thread binding, which works against any other.
+"""Detects OpenMP's own thread binding, which conflicts with ours.
 
 When told to bind, OpenMP pins the main thread to one core as soon as torch is imported. Each thread that
 it starts later goes to the next core of the mask that it saw then, which is the same core in every rank.

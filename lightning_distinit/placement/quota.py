@@ -1,4 +1,4 @@
-"""The CPU time that control groups allow this process, as in ``docker --cpus`` or a Kubernetes limit."""
+"""Reads this process's cgroup CPU quota, as set by ``docker --cpus`` or a Kubernetes limit."""
 
 from collections.abc import Iterator
 from contextlib import suppress

@@ -70,7 +70,7 @@ def test_a_split_is_one_axis_outside_and_its_parts_inside(sizes, data):
 
 @given(SIZES, st.data())
 def test_the_same_ranks_have_one_short_form(sizes, data):
-    """Groups are found by it, whichever layout asks."""
+    """Process groups are cached by this form, so different layouts must agree on it."""
     grid, rank = read_axes(named(sizes)), data.draw(st.integers(0, prod(sizes) - 1))
     subsets = [
         grid.axes([a for a, on in zip(grid.sizes, flags, strict=True) if on])

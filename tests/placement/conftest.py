@@ -1,3 +1,5 @@
+"""Fixtures for real cores and for a fake NVML."""
+
 import os
 import sys
 from types import SimpleNamespace

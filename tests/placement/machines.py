@@ -115,9 +115,9 @@ def random_machine(random):
         small=random.randint(1, 8) if hybrid else 0,
     )
     nodes = range(len(machine["numa"]))
-    homes = [-1] if random.random() < 0.15 else random.sample(nodes, random.randint(1, len(nodes)))
+    gpu_nodes = [-1] if random.random() < 0.15 else random.sample(nodes, random.randint(1, len(nodes)))
     for _ in range(random.randint(1, 10)):
-        add_gpu(machine, random.choice(homes))
+        add_gpu(machine, random.choice(gpu_nodes))
     for _ in range(random.choice([0, 0, 3])):
         machine["numa"][str(len(machine["numa"]))] = ""
     return machine

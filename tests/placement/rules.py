@@ -7,12 +7,12 @@ from itertools import combinations
 from tests.placement.machines import all_cpus, cpu_set
 
 
-def broken_rules(machine, gpus, allowed, shares):
-    """The numbers of the rules that ``shares``, a (CPUs, memory nodes) pair for each rank, breaks."""
-    return sorted({rule for rule, holds in _checks(machine, gpus, allowed, shares) if not holds})
+def broken_rules(machine, gpus, allowed, bindings):
+    """The numbers of the rules that ``bindings``, a (CPUs, memory nodes) pair for each rank, breaks."""
+    return sorted({rule for rule, holds in _checks(machine, gpus, allowed, bindings) if not holds})
 
 
-def _checks(machine, gpus, allowed, shares):
+def _checks(machine, gpus, allowed, bindings):
     core_of = {cpu: tuple(core) for core in machine["cores"] for cpu in core}
     sockets = [cpu_set(package) for package in machine["packages"]]
     nodes = {int(node): cpu_set(cpus) for node, cpus in machine["numa"].items()}
@@ -29,12 +29,12 @@ def _checks(machine, gpus, allowed, shares):
     usable = cores(allowed)
     local_to = {gpu: cores(near(gpu)) for gpu in [None, *every_gpu]}
     local = [local_to[gpu] for gpu in gpus]
-    home = [frozenset().union(*(socket for socket in sockets if socket & near(gpu))) for gpu in gpus]
-    socket = [cores(cpus) for cpus in home]
-    own = [cores(set(cpus)) for cpus, _ in shares]
+    package = [frozenset().union(*(socket for socket in sockets if socket & near(gpu))) for gpu in gpus]
+    socket = [cores(cpus) for cpus in package]
+    own = [cores(set(cpus)) for cpus, _ in bindings]
     load = Counter(core for held in own for core in held)
 
-    for gpu, (cpus, numa) in zip(gpus, shares, strict=True):
+    for gpu, (cpus, numa) in zip(gpus, bindings, strict=True):
         yield 1, bool(cpus) and set(cpus) <= allowed
         fitting = {node for node in nodes if nodes[node] & set(cpus)}
         if gpu is not None and nodes.get(machine["gpus"][gpu]["numa"]):
@@ -47,7 +47,7 @@ def _checks(machine, gpus, allowed, shares):
         return
 
     yield 2, max(load.values(), default=0) == 1
-    for held, (cpus, _) in zip(own, shares, strict=True):
+    for held, (cpus, _) in zip(own, bindings, strict=True):
         yield 2, set(cpus) == allowed & {cpu for core in held for cpu in core}
 
     def kept_for(tiers):
@@ -57,7 +57,7 @@ def _checks(machine, gpus, allowed, shares):
         if own[rank] - local[rank]:
             yield 3, local[rank] <= kept_for(local)
         if own[rank] - socket[rank]:
-            yield 3, socket[rank] <= kept_for(socket) and len(socket[rank]) < home.count(home[rank])
+            yield 3, socket[rank] <= kept_for(socket) and len(socket[rank]) < package.count(package[rank])
 
     for one, other in combinations(ranks, 2):
         if near(gpus[one]) == near(gpus[other]):
@@ -68,12 +68,12 @@ def _checks(machine, gpus, allowed, shares):
 
     all_in_use = None in gpus or all(gpu in gpus for gpu in every_gpu if local_to[gpu])
     if all_in_use:
-        # Nobody holds a core that isn't local to it while a much poorer rank of that socket could have it.
-        for rich, poor in ((a, b) for a in ranks for b in ranks if len(own[a]) > len(own[b]) + 1):
-            spare = (own[rich] & socket[poor]).difference(*local)
-            yield 4, not spare and not (own[rich] - local[rich]) & local[poor]
-            yield 4, not (own[rich] - local[rich]) & socket[poor]
-            yield 4, bool(local[poor]) or not own[rich] & socket[poor]
+        # No rank holds a non-local core that a rank of that socket with two fewer cores could have.
+        for larger, smaller in ((a, b) for a in ranks for b in ranks if len(own[a]) > len(own[b]) + 1):
+            spare = (own[larger] & socket[smaller]).difference(*local)
+            yield 4, not spare and not (own[larger] - local[larger]) & local[smaller]
+            yield 4, not (own[larger] - local[larger]) & socket[smaller]
+            yield 4, bool(local[smaller]) or not own[larger] & socket[smaller]
         for rank in ranks:
             yield 5, all(load[core] for core in socket[rank])
         return
@@ -84,7 +84,7 @@ def _checks(machine, gpus, allowed, shares):
     # A rank with no local core must have one from somewhere, even if it comes out of another's part.
     needs = [max(part, 1) for part in parts]
     enough = sum(needs) <= len(usable) and all(
-        sum(needs[other] for other in ranks if home[other] == home[rank]) <= len(socket[rank])
+        sum(needs[other] for other in ranks if package[other] == package[rank]) <= len(socket[rank])
         for rank in ranks
         if parts[rank]
     )

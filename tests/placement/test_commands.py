@@ -1,3 +1,5 @@
+"""``distinit plan`` and ``distinit topology``."""
+
 import json
 import re
 import shlex

@@ -1,3 +1,5 @@
+"""The planner, on recorded and generated machines."""
+
 import json
 import re
 from itertools import combinations
@@ -26,7 +28,7 @@ def recorded(name):
     return read_machine(path_of(name))
 
 
-def seats_for(machine, gpus, allowed=None):
+def resources_for(machine, gpus, allowed=None):
     """``allowed`` is one set for all ranks, or a list with one for each."""
     masks = allowed if isinstance(allowed, list) else [allowed or machine.cpus] * len(gpus)
     return [
@@ -36,12 +38,12 @@ def seats_for(machine, gpus, allowed=None):
 
 
 def cpus_for(machine, gpus, allowed=None, affinity="exclusive"):
-    return [share.cpus for share in plan(machine, seats_for(machine, gpus, allowed), affinity)]
+    return [binding.cpus for binding in plan(machine, resources_for(machine, gpus, allowed), affinity)]
 
 
 def broken(document, machine, gpus, allowed):
-    shares = plan(machine, seats_for(machine, gpus, allowed))
-    return broken_rules(document, gpus, allowed, [(share.cpus, share.numa) for share in shares])
+    bindings = plan(machine, resources_for(machine, gpus, allowed))
+    return broken_rules(document, gpus, allowed, [(binding.cpus, binding.numa) for binding in bindings])
 
 
 def spanned(groups, cpus):
@@ -98,8 +100,8 @@ def test_the_checker_sees_each_rule_broken(rule, first, second, memory):
     add_gpu(document, 1)
     add_gpu(document, 1)
 
-    def check(*shares):
-        return broken_rules(document, [0, 1], all_cpus(document) - {9}, shares)
+    def check(*bindings):
+        return broken_rules(document, [0, 1], all_cpus(document) - {9}, bindings)
 
     assert check((cpu_set("0-1,4-5"), [1]), (cpu_set("2-3,6-7"), [1])) == []
     assert rule in check((cpu_set(first), [memory]), (cpu_set(second), [1]))
@@ -109,7 +111,7 @@ def test_ranks_that_the_launcher_bound_stay_inside_and_share_only_when_they_must
     random = Random(0)
     for _ in range(300):
         document = machines.random_machine(random)
-        for gpu in document["gpus"]:  # Also GPUs on node -1 beside placed ones, and overlapping homes.
+        for gpu in document["gpus"]:  # Also GPUs on node -1 beside placed ones, and overlapping CPUs.
             if random.random() < 0.2:
                 gpu["numa"] = -1
             elif random.random() < 0.2:
@@ -118,12 +120,12 @@ def test_ranks_that_the_launcher_bound_stay_inside_and_share_only_when_they_must
         gpus = machines.random_job(random, document)[:6]
         masks = [machines.random_allocation(random, document) for _ in range(3)]
         masks = [random.choice(masks) for _ in gpus]
-        shares = cpus_for(machine, gpus, masks)
+        bindings = cpus_for(machine, gpus, masks)
 
-        assert all(cpus and cpus <= mask for cpus, mask in zip(shares, masks, strict=True))
+        assert all(cpus and cpus <= mask for cpus, mask in zip(bindings, masks, strict=True))
         groups = (group for size in range(len(masks)) for group in combinations(masks, size + 1))
         if all(spanned(machine.cores, set().union(*group)) >= len(group) for group in groups):
-            assert all(spanned(shares, core) <= 1 for core in machine.cores)
+            assert all(spanned(bindings, core) <= 1 for core in machine.cores)
 
 
 def test_disjoint_local_masks_are_kept_whole():
@@ -132,7 +134,7 @@ def test_disjoint_local_masks_are_kept_whole():
     assert cpus_for(machine, [0, 1, 2, 7], masks) == masks
 
 
-def test_a_crowd_on_one_core_takes_nothing_from_the_other_ranks():
+def test_ranks_confined_to_one_core_take_nothing_from_the_other_ranks():
     machine = recorded("adroit-interleaved")
     assert cpus_for(machine, [0, 0, 1], [{0}, {0}, {0, 2, 4}]) == [{0}, {0}, {2, 4}]
 
@@ -146,46 +148,46 @@ def test_a_gpu_keeps_its_cores_in_any_order_of_ranks(name):
 
 @pytest.mark.parametrize("reserved", [0, 2])
 @pytest.mark.parametrize("name", RECORDED)
-def test_jobs_on_different_gpus_of_an_unfenced_node_never_meet(name, reserved):
+def test_jobs_on_different_gpus_of_a_shared_node_never_overlap(name, reserved):
     machine, random = recorded(name), Random(name)
     allowed = set().union(*machine.cores[reserved:])
     for _ in range(10):
         jobs = [[] for _ in range(random.randint(2, 8))]
         for gpu in range(len(machine.gpus)):
             random.choice(jobs).append(gpu)
-        shares = [cpus for gpus in jobs if gpus for cpus in cpus_for(machine, gpus, allowed)]
-        shares = [cpus for cpus in shares if cpus != allowed]  # An unbound lone rank crowds nothing.
-        assert all(one.isdisjoint(other) for one, other in combinations(shares, 2))
+        bindings = [cpus for gpus in jobs if gpus for cpus in cpus_for(machine, gpus, allowed)]
+        bindings = [cpus for cpus in bindings if cpus != allowed]  # A lone rank may stay unbound.
+        assert all(one.isdisjoint(other) for one, other in combinations(bindings, 2))
 
 
 @pytest.mark.parametrize("name", RECORDED)
 def test_a_lone_rank_loses_no_cpu_for_its_loader_and_none_at_all_if_all_are_equally_near(name):
     machine = recorded(name)
     for gpu in None, *range(len(machine.gpus)):
-        shares = plan(machine, seats_for(machine, [gpu]))
-        assert loader_cpus(machine, shares, 0, machine.cpus) == machine.cpus
+        bindings = plan(machine, resources_for(machine, [gpu]))
+        assert loader_cpus(machine, bindings, 0, machine.cpus) == machine.cpus
         if gpu is None or machine.gpus[gpu].cpus == machine.cpus:
-            assert shares[0].cpus == machine.cpus
-            assert thread_count(machine, shares, 0, None) == len(machine.cores)
+            assert bindings[0].cpus == machine.cpus
+            assert thread_count(machine, bindings, 0, None) == len(machine.cores)
 
 
 def test_second_ranks_on_neighbouring_gpus_take_different_idle_parts():
     machine = recorded("dgx-h100")
-    shares = cpus_for(machine, [0, 0]) + cpus_for(machine, [1, 1])
-    assert sorted(shares, key=min) == cpus_for(machine, [0, 1, 2, 3])
+    bindings = cpus_for(machine, [0, 0]) + cpus_for(machine, [1, 1])
+    assert sorted(bindings, key=min) == cpus_for(machine, [0, 1, 2, 3])
 
 
 def test_ranks_with_no_local_core_get_no_more_than_a_rank_with_few():
     allowed = cpu_set("18-50")  # None on node 0, three on node 3.
-    shares = cpus_for(recorded("tioga-mi250x"), range(8), allowed)
-    assert {len(cpus) for cpus in shares} == {4, 5}
+    bindings = cpus_for(recorded("tioga-mi250x"), range(8), allowed)
+    assert {len(cpus) for cpus in bindings} == {4, 5}
 
 
-def test_an_odd_core_goes_to_the_rank_that_it_is_local_to():
+def test_a_leftover_core_goes_to_the_rank_that_it_is_local_to():
     assert list(map(len, cpus_for(recorded("dgx-h100"), [4, 0], {0, 1, 2}))) == [1, 2]
 
 
-def test_an_odd_core_goes_to_the_rank_that_has_its_gpu_to_itself():
+def test_a_leftover_core_goes_to_the_rank_that_has_its_gpu_to_itself():
     assert list(map(len, cpus_for(recorded("adroit-interleaved"), [0, 1, 0], {0, 2, 4, 6}))) == [1, 2, 1]
 
 
@@ -200,22 +202,22 @@ def test_a_job_with_its_own_cpuset_leaves_nothing_for_other_gpus():
     assert cpus_for(machine, [2], allowed) == [allowed]
 
 
-def test_shares_are_whole_caches_where_they_can_be(load):
+def test_bindings_are_whole_caches_where_they_can_be(load):
     document = build(sockets=1, nodes=1, caches=4, cores=4, threads=2)
     machine = load(document)
     # Cutting 15 cores in order, as 8 and 7, would spread the first rank over three caches.
-    shares = cpus_for(machine, [None, None], all_cpus(document) - set(document["cores"][0]))
-    assert [spanned(machine.l3, cpus) for cpus in shares] == [2, 2]
+    bindings = cpus_for(machine, [None, None], all_cpus(document) - set(document["cores"][0]))
+    assert [spanned(machine.l3, cpus) for cpus in bindings] == [2, 2]
 
     for name, ranks, caches in ("tioga-mi250x", 8, 1), ("aws-g5-48xl", 8, 3), ("dgx-a100", 8, 4):
         machine = recorded(name)
         assert {spanned(machine.l3, cpus) for cpus in cpus_for(machine, range(ranks))} == {caches}
 
 
-def test_ranks_without_a_home_each_stay_on_one_node():
+def test_ranks_without_local_cores_each_stay_on_one_node():
     machine = recorded("gh200-quad")
-    shares = plan(machine, seats_for(machine, range(4), set(range(144))))
-    assert [(len(share.cpus), len(share.numa)) for share in shares] == [(36, 1)] * 4
+    bindings = plan(machine, resources_for(machine, range(4), set(range(144))))
+    assert [(len(binding.cpus), len(binding.numa)) for binding in bindings] == [(36, 1)] * 4
 
 
 def test_efficiency_cores_are_shared_fairly_without_hyperthreads_to_tell_them_by(load):
@@ -226,10 +228,10 @@ def test_efficiency_cores_are_shared_fairly_without_hyperthreads_to_tell_them_by
 @pytest.mark.parametrize("ranks", [5, 8])
 def test_ranks_that_outnumber_the_cores_keep_them_all_with_one_thread_and_their_gpus_memory(ranks):
     machine, allowed = recorded("dgx-h100"), {0, 1, 56, 57, 112}
-    shares = plan(machine, seats_for(machine, range(ranks), allowed))
-    for rank, share in enumerate(shares):
-        assert (share.cpus, share.numa) == (allowed, (machine.gpus[rank].numa,))
-        assert thread_count(machine, shares, rank, None) == 1
+    bindings = plan(machine, resources_for(machine, range(ranks), allowed))
+    for rank, binding in enumerate(bindings):
+        assert (binding.cpus, binding.numa) == (allowed, (machine.gpus[rank].numa,))
+        assert thread_count(machine, bindings, rank, None) == 1
 
 
 def test_a_gpu_on_a_memory_only_node_uses_the_nearest_cpus_and_their_memory(load):
@@ -238,8 +240,8 @@ def test_a_gpu_on_a_memory_only_node_uses_the_nearest_cpus_and_their_memory(load
     document["distances"] = {"2": [120, 80, 10]}
     add_gpu(document, 2)
     machine = load(document)
-    (share,) = plan(machine, seats_for(machine, [0]))
-    assert (share.cpus, share.numa) == (machine.numa[1], (1,))
+    (binding,) = plan(machine, resources_for(machine, [0]))
+    assert (binding.cpus, binding.numa) == (machine.numa[1], (1,))
 
 
 def test_node_mode_gives_all_local_cpus_or_the_next_nearest():
@@ -255,17 +257,17 @@ def test_node_mode_gives_all_local_cpus_or_the_next_nearest():
 )
 def test_threads_are_physical_cores_within_a_fair_part_of_the_quota(affinity, quota, threads):
     machine = recorded("dgx-h100")
-    shares = plan(machine, seats_for(machine, range(8)), affinity)
-    assert thread_count(machine, shares, 3, quota) == threads
+    bindings = plan(machine, resources_for(machine, range(8)), affinity)
+    assert thread_count(machine, bindings, 3, quota) == threads
 
 
 def test_loaders_get_the_cores_that_no_other_rank_has():
     machine = recorded("pascal-one-sided")
-    shares = plan(machine, seats_for(machine, [0, 1]))
-    assert loader_cpus(machine, shares, 0, machine.cpus) == shares[0].cpus | machine.packages[1]
+    bindings = plan(machine, resources_for(machine, [0, 1]))
+    assert loader_cpus(machine, bindings, 0, machine.cpus) == bindings[0].cpus | machine.packages[1]
 
-    shares = plan(machine, seats_for(machine, [0, 1]), [[0], [1]])
-    assert loader_cpus(machine, shares, 0, frozenset({0, 1, 2, 37})) == {0, 2}  # 37 is on the core of 1.
+    bindings = plan(machine, resources_for(machine, [0, 1]), [[0], [1]])
+    assert loader_cpus(machine, bindings, 0, frozenset({0, 1, 2, 37})) == {0, 2}  # 37 is on the core of 1.
 
 
 @pytest.mark.parametrize(
@@ -283,6 +285,6 @@ def test_loaders_get_the_cores_that_no_other_rank_has():
 )
 def test_a_poor_allocation_gets_one_notice_with_the_flag_to_change(gpus, allowed, launcher, advice):
     machine = recorded("dgx-h100")
-    seats = seats_for(machine, gpus, cpu_set(allowed))
-    notices = advise(machine, seats, plan(machine, seats), launcher)
+    resources = resources_for(machine, gpus, cpu_set(allowed))
+    notices = advise(machine, resources, plan(machine, resources), launcher)
     assert [bool(re.search(advice or "", notice)) for notice in notices] == ([True] if advice else [])

@@ -12,10 +12,10 @@ from tests.placement.machines import add_gpu, build
 
 
 def milliseconds(path):
-    machine = read_machine(path)  # A new one each time, as a machine keeps what it has worked out.
-    seats = [RankResources(rank, gpu.pci, machine.cpus) for rank, gpu in enumerate(machine.gpus)]
+    machine = read_machine(path)  # A new one each time, as a Machine caches its layout.
+    resources = [RankResources(rank, gpu.pci, machine.cpus) for rank, gpu in enumerate(machine.gpus)]
     start = time.perf_counter()
-    plan(machine, seats)
+    plan(machine, resources)
     return (time.perf_counter() - start) * 1000
 
 
