@@ -12,7 +12,10 @@ import lightning_distinit
 from lightning_distinit.options import Options
 from tests.support.processes import ROOT, run
 
-PAGES = {path: path.read_text() for path in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))}
+README = ROOT / "README.md"
+PAGES = {
+    path: path.read_text() for path in (README, ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md")))
+}
 PRELUDE = "from tests.support.model import Witness, loader\nmodel, data = Witness(), loader()\n"
 
 
@@ -46,7 +49,7 @@ def test_links():
             headings = re.findall(r"^#+ (.*)", PAGES.get(target, ""), re.MULTILINE)
             anchors = [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
             assert not anchor or anchor in anchors, (path.name, name, anchor)
-        assert path.name == "README.md" or f"(docs/{path.name})" in PAGES[ROOT / "README.md"]
+        assert path == README or f"({path.relative_to(ROOT)})" in PAGES[README]
 
 
 def test_the_reference_has_every_name_and_option():
