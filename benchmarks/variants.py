@@ -1,7 +1,6 @@
 """One rank of the step-time benchmark: it trains under each variant in turn, with a new Trainer and group."""
 
 import gc
-import importlib
 import json
 import logging
 import os
@@ -17,9 +16,9 @@ from lightning.pytorch import LightningModule, Trainer, seed_everything
 from lightning.pytorch.strategies import DDPStrategy
 
 from benchmarks import workloads
-from lightning_distinit import AffinityDDPStrategy, placement, threads
-from lightning_distinit.ending import guard
+from lightning_distinit import AffinityDDPStrategy, session
 from lightning_distinit.gpu import l2
+from lightning_distinit.placement.cpus import move_threads
 
 OFF = {"affinity": None, "failure_guard": False, "l2_fetch_granularity": None}
 
@@ -109,13 +108,11 @@ def run_apart(workload, variant, device, port):
             dist.barrier()
             dist.destroy_process_group()
         gc.collect()
-        guard.leave()
-        placement.release()
-        placement.cpus.move_threads(cpus)
+        session.current().close()
+        move_threads(cpus)
         torch.set_num_threads(pool)
         os.environ.clear()
         os.environ.update(environ)
-        importlib.reload(threads)
         if size:
             l2.granularity(size)
 

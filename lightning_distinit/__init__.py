@@ -10,21 +10,21 @@ from typing import TYPE_CHECKING
 from lightning_distinit import registry as _registry
 
 if TYPE_CHECKING:
+    from lightning_distinit.errors import LaunchError
     from lightning_distinit.integrations.lightning import (
         AffinityDDPStrategy,
         AffinityFSDPStrategy,
         AffinityModelParallelStrategy,
         SlurmAutoEnv,
     )
+    from lightning_distinit.integrations.script import DistInfo
     from lightning_distinit.integrations.strategy import AffinityMixin
     from lightning_distinit.integrations.torch import init, shutdown
-    from lightning_distinit.integrations.script import DistInfo
-    from lightning_distinit.errors import LaunchError
-    from lightning_distinit.parallel.streams import SideStream
     from lightning_distinit.logs import configure_logging
     from lightning_distinit.parallel.collectives import all_gather, barrier, broadcast, gather
     from lightning_distinit.parallel.layout import Layout
     from lightning_distinit.parallel.seeding import set_seed
+    from lightning_distinit.parallel.streams import SideStream
     from lightning_distinit.parallel.world import get_rank, get_world_size, is_distributed, is_main, main_only
     from lightning_distinit.placement.device import Device
 

@@ -35,7 +35,7 @@ class Options:
         return options
 
     def under(self, launch: Launch) -> "Options":
-        """The options for this launch. Where a launcher kills healthy ranks, the guard would see a failure."""
+        """Without the guard where the launcher kills healthy ranks, which it would take for a failure."""
         needs_guard = self.stall_timeout is not None or self.preemption_checkpoint is not None
         return replace(self, failure_guard=False) if launch.is_supervised and not needs_guard else self
 

@@ -1,4 +1,4 @@
-"""Starts a rank, in the one order that works: rendezvous, monitors, CPU binding, GPU, report, process group."""
+"""Starts a rank, in this order: rendezvous, monitors, CPU binding, GPU, report, process group."""
 
 import logging
 import os
@@ -132,7 +132,9 @@ def _bind_rank(
 ) -> RankReport:
     """Take this rank's cores, and only then make the CUDA context, whose threads and buffers follow them."""
     options, host = config.options, socket.gethostname()
-    ranks = [RankResources(rank, pci, parse_ranges(cpus, "CPUs")) for rank, pci, cpus in assignment.neighbours]
+    ranks = [
+        RankResources(rank, pci, parse_ranges(cpus, "CPUs")) for rank, pci, cpus in assignment.neighbours
+    ]
     try:
         placed = session.binding.bind(options.affinity, ranks, assignment.own_index, config.launch.launcher)
     except ValueError as error:

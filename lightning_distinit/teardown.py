@@ -28,7 +28,7 @@ _SECONDS_AS_USUAL = 1.0
 
 
 class _Destroyer:
-    """Destroys the group from a thread. That starts ahead of need, because Python 3.12 can't start one during exit."""
+    """Destroys the group from a thread. That starts early, as Python 3.12 can't start one at exit."""
 
     def __init__(self) -> None:
         self._device: torch.device | None = None

@@ -24,11 +24,11 @@ def add_machine_option(parser: argparse.ArgumentParser) -> None:
 
 def chosen_machine(options: argparse.Namespace) -> tuple["Machine", frozenset[int]]:
     """The machine that the options name, and the CPUs that are allowed on it."""
-    from lightning_distinit.placement import allowed_cpus
+    from lightning_distinit import session
     from lightning_distinit.placement.discovery import discover
     from lightning_distinit.placement.machine_file import read_machine
 
-    allowed = frozenset() if options.machine else allowed_cpus()
+    allowed = frozenset() if options.machine else session.current().binding.allowed_cpus()
     machine = read_machine(options.machine) if options.machine else discover(allowed)
     return machine, allowed or machine.cpus
 

@@ -7,16 +7,14 @@ from datetime import timedelta
 import torch
 import torch.distributed as dist
 
-from lightning_distinit import runtime
-from lightning_distinit.adapters import script
+from lightning_distinit import session, startup
 from lightning_distinit.doctor.probes import address, collectives, compute, host, resources
 from lightning_distinit.doctor.probes.nccl_log import NcclLog
 from lightning_distinit.doctor.recorder import Recorder
-from lightning_distinit.ending import guard, teardown
 from lightning_distinit.gpu import identity
+from lightning_distinit.integrations import script
 from lightning_distinit.launch import Launch
 from lightning_distinit.options import Options
-from lightning_distinit.rendezvous import arrival
 
 
 def run(launch: Launch, recorder: Recorder, log: NcclLog, seconds: float) -> None:
@@ -36,12 +34,14 @@ def run(launch: Launch, recorder: Recorder, log: NcclLog, seconds: float) -> Non
             identity.identify(device.index)  # A hung driver blocks here, so the network is not blamed.
 
     recorder.begin_stage("meet")
-    started = _start(launch, recorder, backend, timeout)
-    launch, device = started.launch, started.device
-    recorder.update(address=launch.main_address or "", **resources.describe(started))
+    own = session.current()
+    device = _start(launch, recorder, backend, timeout).device
+    assert own.launch is not None
+    launch = own.launch
+    recorder.update(address=launch.main_address or "", **resources.describe(own))
 
     recorder.begin_stage("connect")
-    runtime.connect(started, backend, timeout)
+    startup.make_group(own, backend, timeout)
     recorder.update(network=log.network())
 
     recorder.begin_stage("all-reduce")
@@ -68,16 +68,16 @@ def run(launch: Launch, recorder: Recorder, log: NcclLog, seconds: float) -> Non
 
     recorder.begin_stage("finish")
     collectives.barrier(device)
-    teardown.current().destroy_now(has_failed=False)
+    own.leave_group()
     recorder.begin_stage("done")
 
 
-def _start(launch: Launch, recorder: Recorder, backend: str, timeout: timedelta) -> runtime.Started:
+def _start(launch: Launch, recorder: Recorder, backend: str, timeout: timedelta) -> script.DistInfo:
     try:
         return script.start(launch, Options(configure_logging=False), backend, timeout)
     except Exception:
-        if launch.rank == 0 and launch.main_port and arrival.latest_meeting is None:
+        if launch.rank == 0 and launch.main_port and session.current().rendezvous is None:
             recorder.update(is_port_taken=address.is_port_taken(launch.main_port))
         raise
     finally:
-        guard.leave()  # After a failure, the guard would end this process before the report.
+        session.current().leave_monitors()  # After a failure they would end us before the report.

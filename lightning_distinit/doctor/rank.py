@@ -41,9 +41,9 @@ def run(launch: Launch, settings: Settings, *, is_spawned: bool = False) -> NoRe
     progress.show([recorder.record], 0)
     host.allow_more_files(32 + 2 * launch.world_size)
     try:
-        from lightning_distinit.adapters import script
         from lightning_distinit.doctor import dry_run
         from lightning_distinit.doctor.watchdog import Watchdog
+        from lightning_distinit.integrations import script
 
         launch = launch if is_spawned else script.read_launch(None)
     except Exception as error:

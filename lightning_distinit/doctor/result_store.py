@@ -15,6 +15,7 @@ from itertools import islice
 
 from torch.distributed import PrefixStore, Store, TCPStore
 
+from lightning_distinit import session
 from lightning_distinit.doctor.recorder import Recorder
 from lightning_distinit.doctor.records import Record
 from lightning_distinit.errors import LaunchError
@@ -23,8 +24,7 @@ from lightning_distinit.launch.hostlist import HostList
 from lightning_distinit.launch.ports import port_for_name
 from lightning_distinit.launch.process import inspect_process
 from lightning_distinit.launch.record import LOOPBACK
-from lightning_distinit.rendezvous import arrival
-from lightning_distinit.rendezvous.store import Door, is_hosted_by_agent
+from lightning_distinit.rendezvous.store import Endpoint, is_hosted_by_agent
 
 _LIVE_SECONDS = 2.0
 _MAX_FALLBACK_HOSTS = 3
@@ -33,7 +33,9 @@ _MAX_FALLBACK_HOSTS = 3
 class ResultStore:
     """A connection to one store. It syncs from its own thread, because any store call can block."""
 
-    def __init__(self, door: Door, prefix: str, recorder: Recorder, token: str, *, is_fallback: bool) -> None:
+    def __init__(
+        self, endpoint: Endpoint, prefix: str, recorder: Recorder, token: str, *, is_fallback: bool
+    ) -> None:
         self.prefix, self._recorder, self._token = prefix, recorder, token
         self.records: dict[int, Record] = {}
         self.reporter = ""
@@ -44,7 +46,7 @@ class ResultStore:
         self._answered_at: float | None = None
         self._sent_revision, self._read_offset = -1, 0
         self._wake = threading.Event()
-        self._door, self._is_fallback = door, is_fallback
+        self._endpoint, self._is_fallback = endpoint, is_fallback
         threading.Thread(target=self._poll, name="distinit-results", daemon=True).start()
 
     @property
@@ -56,7 +58,7 @@ class ResultStore:
 
     def _poll(self) -> None:
         pause = 0.05 + self._recorder.record.world_size / 2000  # A single thread serves all ranks.
-        while (found := self._door.answer(self.prefix if self._is_fallback else None)) is None:
+        while (found := self._endpoint.store_with(self.prefix if self._is_fallback else None)) is None:
             time.sleep(pause)
         store = PrefixStore(self.prefix, found)
         with suppress(RuntimeError, ValueError, TypeError):  # The store closed or holds invalid data.
@@ -128,14 +130,14 @@ class ResultStores:
         return [newest[rank] for rank in sorted(newest)]
 
     def follow_rendezvous(self) -> None:
-        meeting = arrival.latest_meeting
-        if meeting is None or not meeting.name:
+        rendezvous = session.current().rendezvous
+        if rendezvous is None or not rendezvous.name:
             return
-        prefix = f"distinit/{meeting.name}/doctor"
+        prefix = f"distinit/{rendezvous.name}/doctor"
         if self.job is None or self.job.prefix != prefix:
-            self._recorder.update(has_arrived=True, port=meeting.venue.port)
-            host = LOOPBACK if self._is_job_store_local else meeting.venue.host
-            self.job = self._connect(Door(host, meeting.venue.port), prefix, is_fallback=False)
+            self._recorder.update(has_arrived=True, port=rendezvous.handle.port)
+            host = LOOPBACK if self._is_job_store_local else rendezvous.handle.host
+            self.job = self._connect(Endpoint(host, rendezvous.handle.port), prefix, is_fallback=False)
 
     def open_fallbacks(self) -> None:
         if self._fallbacks:
@@ -150,7 +152,7 @@ class ResultStores:
             timeout = timedelta(seconds=30)
             self._server = TCPStore(LOOPBACK, port, is_master=True, timeout=timeout, wait_for_workers=False)
             self._server.set(key, "open")
-        self._fallbacks = [self._connect(Door(host, port), key, is_fallback=True) for host in self._hosts]
+        self._fallbacks = [self._connect(Endpoint(host, port), key, is_fallback=True) for host in self._hosts]
         self._fallbacks[-1].is_reading |= self._server is not None
 
     def claim_report(self, seconds: float) -> bool:

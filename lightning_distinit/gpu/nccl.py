@@ -1,4 +1,4 @@
-"""NCCL's settings and errors."""
+"""Chooses NCCL's defaults and explains its errors."""
 
 from collections.abc import Mapping
 
@@ -10,7 +10,7 @@ _HIDDEN_GPUS = (
 
 
 def defaults(environ: Mapping[str, str]) -> dict[str, str]:
-    """The variables that make an error end the process. They override each other, so it is both or neither."""
+    """The variables that make an error end the process. They override each other: set both or neither."""
     if any(f"{prefix}NCCL_{name}" in environ for prefix in ("TORCH_", "") for name in _ERROR_HANDLING):
         return {}
     # Mode 3 aborts no communicator: an aborted collective returns a wrong value with no error.

@@ -202,7 +202,9 @@ class EnvironmentMixin:
 
 def replace_guess(guess: Any, package: packages.LightningPackage) -> Any:
     """Our environment in place of Lightning's guess, unless that is for a launcher that we can't read."""
-    knows_more = isinstance(guess, (package.environment("LSFEnvironment"), package.environment("MPIEnvironment")))
+    knows_more = isinstance(
+        guess, (package.environment("LSFEnvironment"), package.environment("MPIEnvironment"))
+    )
     try:
         ours = package.ours("SlurmAutoEnv")()
     except LaunchError:

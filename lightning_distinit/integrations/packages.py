@@ -59,8 +59,12 @@ def check_bases(kind: type, mixin: type, *, is_for_fabric: bool) -> None:
             " AffinityMixin`."
         )
     if not issubclass(kind, package.load("strategies", "ParallelStrategy")):
-        raise TypeError(f"{kind.__name__} must derive from a strategy for several ranks, such as DDPStrategy.")
-    if any(base.__module__.startswith(f"{package.name}.") for base in kind.__mro__[: kind.__mro__.index(mixin)]):
+        raise TypeError(
+            f"{kind.__name__} must derive from a strategy for several ranks, such as DDPStrategy."
+        )
+    if any(
+        base.__module__.startswith(f"{package.name}.") for base in kind.__mro__[: kind.__mro__.index(mixin)]
+    ):
         raise TypeError(f"AffinityMixin must come first among the bases of {kind.__name__}.")
 
 
@@ -79,4 +83,6 @@ def refuse_other_package(ours: object, *, is_plugin: bool) -> None:
     else:
         fix = f"Use `from {wanted.public} import {name}`."
     made_for = own.fabric if is_plugin else own.name
-    raise ValueError(f"This {kind.__name__} is made for {made_for}, but {construction.package} was given it. {fix}")
+    raise ValueError(
+        f"This {kind.__name__} is made for {made_for}, but {construction.package} was given it. {fix}"
+    )

@@ -52,7 +52,10 @@ class ScriptStart:
         if self.pid == os.getpid():
             return False
         launch = session.current().detect_launch()
-        return launch.is_external and (launch.rank, launch.world_size) != (self.info.rank, self.info.world_size)
+        return launch.is_external and (launch.rank, launch.world_size) != (
+            self.info.rank,
+            self.info.world_size,
+        )
 
 
 def read_launch(launcher: str | None) -> Launch:
@@ -113,7 +116,9 @@ def start(launch: Launch, options: Options, backend: str, timeout: timedelta) ->
     if options.configure_logging:
         logs.configure_for(launch.rank)
     devices = devices_for(backend, launch)
-    config = startup.StartConfig(launch, options, Request(), devices, backend, timeout, own.threads.users_size())
+    config = startup.StartConfig(
+        launch, options, Request(), devices, backend, timeout, own.threads.users_size()
+    )
     with publishing.temporarily() if launch.world_size == 1 and not launch.is_external else nullcontext():
         launch, device = startup.start_rank(own, config)
     begin_run(options)

@@ -67,7 +67,12 @@ class StrategyMixin(_Strategy):
             preemption_checkpoint: Where to save on SIGTERM, or ahead of Slurm's time limit, before exiting.
         """
         self._options = Options(
-            affinity, l2_fetch_granularity, configure_logging, failure_guard, stall_timeout, preemption_checkpoint
+            affinity,
+            l2_fetch_granularity,
+            configure_logging,
+            failure_guard,
+            stall_timeout,
+            preemption_checkpoint,
         )
         if isinstance(self, FabricAffinityMixin):
             self._options.check_without_trainer()
@@ -147,7 +152,9 @@ class StrategyMixin(_Strategy):
 
     # When a run starts: Lightning may start the other ranks, and then each joins the job.
 
-    def _launch(self, launch: Callable[..., _T], function: Callable[..., Any], *args: Any, **kwargs: Any) -> _T:
+    def _launch(
+        self, launch: Callable[..., _T], function: Callable[..., Any], *args: Any, **kwargs: Any
+    ) -> _T:
         own, environment, launcher = session.current(), self._our_environment, self.launcher
         self._users_threads = own.threads.users_size()
         only_waits = lightning_setup.start_method_of(self) != "popen"
@@ -217,9 +224,12 @@ class StrategyMixin(_Strategy):
 
     @property
     def distributed_sampler_kwargs(self) -> Any:
-        """Nodes may have different numbers of ranks. A strategy that splits the data its own way keeps that."""
+        """Nodes may have different numbers of ranks. A strategy's own split of the data stays."""
         stock = super().distributed_sampler_kwargs
-        by_nodes = {"num_replicas": self.num_nodes * len(self.parallel_devices or ()), "rank": self.global_rank}
+        by_nodes = {
+            "num_replicas": self.num_nodes * len(self.parallel_devices or ()),
+            "rank": self.global_rank,
+        }
         is_by_nodes = stock == by_nodes and not hasattr(type(self), "device_mesh")
         return {**by_nodes, "num_replicas": self.world_size} if is_by_nodes else stock
 
@@ -364,7 +374,9 @@ class AffinityMixin(StrategyMixin):
             run.on_evaluation_batch()
         return super().predict_step(*args, **kwargs)
 
-    def save_checkpoint(self, checkpoint: dict[str, Any], filepath: str | Path, storage_options: Any = None) -> None:
+    def save_checkpoint(
+        self, checkpoint: dict[str, Any], filepath: str | Path, storage_options: Any = None
+    ) -> None:
         run = self._run
         if run and run.is_broken:
             _log.warning("lightning-distinit: %s is not saved, as a collective has failed.", filepath)

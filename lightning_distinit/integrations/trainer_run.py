@@ -61,7 +61,7 @@ class TrainerRun(Run):
             self._take_over_requeueing()
 
     def call(self, function: Callable[[], _T]) -> _T:
-        """After an exception the run goes on through Lightning's hooks, and the strategy's teardown ends it."""
+        """After an exception the run lasts through Lightning's hooks, until the strategy's teardown."""
         try:
             result = function()
             self._stop_if(self.pass_boundary())
@@ -75,7 +75,9 @@ class TrainerRun(Run):
         monitor = self.session.monitor
         if monitor is None or monitor.world_size != self.trainer.world_size:
             return
-        if not lightning_loops.take_over_signals(self.undo, self.trainer, self._after_batch, self._after_epoch):
+        if not lightning_loops.take_over_signals(
+            self.undo, self.trainer, self._after_batch, self._after_epoch
+        ):
             _log.warning("lightning-distinit: This version of Lightning must handle signals by itself.")
             self.config = replace(self.config, stop_signals={})
         self.begin(self.config, monitor)
@@ -90,7 +92,9 @@ class TrainerRun(Run):
             before = checkpoint.get("hyper_parameters", {})
             self.config.requeue.warn_of_changes(before, self.trainer.lightning_module.hparams)
         # We give this warning ourselves, where it is true.
-        warnings.filterwarnings("ignore", "You're resuming from a checkpoint that ended before the epoch ended")
+        warnings.filterwarnings(
+            "ignore", "You're resuming from a checkpoint that ended before the epoch ended"
+        )
 
     def on_dataloader(self, loader: Any) -> None:
         self._has_loader = True
@@ -187,7 +191,10 @@ class TrainerRun(Run):
 
     def _take_over_requeueing(self) -> None:
         environment: Any = getattr(self.trainer.strategy, "cluster_environment", None)
-        job, is_slurms = slurm.job_name(), isinstance(environment, self._package.environment("SLURMEnvironment"))
+        job, is_slurms = (
+            slurm.job_name(),
+            isinstance(environment, self._package.environment("SLURMEnvironment")),
+        )
         if not (job and is_slurms and environment.auto_requeue):
             return
         requeue = Requeue(self.session, job, str(self.trainer.default_root_dir)) if self._is_fit else None
@@ -195,7 +202,9 @@ class TrainerRun(Run):
             self.undo, self.trainer, lambda path: requeue.choose(path, self._step_of) if requeue else path
         )
         signals = {int(environment.requeue_signal): REQUEUE} if environment.requeue_signal else {}
-        self.config = replace(self.config, requeue=requeue, stop_signals={**self.config.stop_signals, **signals})
+        self.config = replace(
+            self.config, requeue=requeue, stop_signals={**self.config.stop_signals, **signals}
+        )
 
     def _step_of(self, path: str | Path) -> int:
         if Path(path).is_dir():  # Shards. DeepSpeed's have no such file, and count as step 0.

@@ -12,7 +12,7 @@ def _main() -> None:
     if role == "coordinator":
         from lightning_distinit.monitor.coordinator import Coordinator
 
-        Coordinator(**sockets, **settings).serve()
+        Coordinator(sockets["listener"], **settings).serve()
     else:
         from lightning_distinit.monitor.rank_monitor import RankMonitor
 

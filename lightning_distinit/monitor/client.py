@@ -56,7 +56,7 @@ class RankSockets:
 
     control: Connection
     coordinator: Connection
-    """The monitor uses it. The rank holds it too, so that a monitor which dies doesn't look like a dead rank."""
+    """The monitor's. The rank holds it too, so that a dead monitor doesn't look like a dead rank."""
     opened: ExitStack
     """Closes them all."""
     status: socket.socket
@@ -214,7 +214,9 @@ class MonitorClient:
             control.flush()
 
     def _needs_heartbeat(self) -> bool:
-        is_watched = self._run.stall_timeout or self.agreement.is_pending or self._run.run in self._raised_together
+        is_watched = (
+            self._run.stall_timeout or self.agreement.is_pending or self._run.run in self._raised_together
+        )
         return self._phase is _Phase.HANDLING or (self._phase is _Phase.RUNNING and bool(is_watched))
 
     def _handle(self, message: Message) -> None:
@@ -240,7 +242,9 @@ class MonitorClient:
         self.has_coordinator = False
         self.agreement.go_on_alone()
         if warning:
-            _log.warning("lightning-distinit: %s. Training goes on, but a failure may now hang the job.", warning)
+            _log.warning(
+                "lightning-distinit: %s. Training goes on, but a failure may now hang the job.", warning
+            )
 
     def _end_process(self, failure: EndJob) -> None:
         deadline = time.monotonic() + deadlines.EXIT_WORK

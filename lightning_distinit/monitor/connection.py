@@ -61,7 +61,7 @@ class Connection:
 
 
 def keep_alive(connection: socket.socket) -> None:
-    """Have the kernel probe an idle connection. The other kernel answers, whatever its processes are doing."""
+    """Have the kernel probe an idle connection. The other kernel answers, however busy its processes are."""
     connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
     for option, value in (
         (socket.TCP_NODELAY, 1),

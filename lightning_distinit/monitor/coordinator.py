@@ -46,7 +46,9 @@ class Coordinator:
                     has_news |= self._read(key.fileobj)
             if is_tick := (elapsed := time.monotonic() - ticked) >= _TICK:
                 ticked += elapsed
-                self._job.advance(min(elapsed, 1.0))  # Time in which this process was suspended doesn't count.
+                self._job.advance(
+                    min(elapsed, 1.0)
+                )  # Time in which this process was suspended doesn't count.
                 self._backlogged = {connection for connection in self._backlogged if not connection.flush()}
             if has_news or is_tick:
                 for command in policies.decide(self._job):
@@ -77,14 +79,19 @@ class Coordinator:
         rank = self._rank_of[connection]
         if messages is None:
             silent = "can't be reached: its node or link is down"
-            messages = [Failed(silent if connection.timed_out else "was killed (SIGKILL), and its monitor with it")]
+            messages = [
+                Failed(silent if connection.timed_out else "was killed (SIGKILL), and its monitor with it")
+            ]
             self._drop(connection)
         for message in messages:
             self._job.receive(rank, message)
         return not all(isinstance(message, Heartbeat) for message in messages)
 
     def _admit(self, connection: Connection, hello: Message) -> bool:
-        if not (isinstance(hello, Hello) and _is_equal(hello.secret, self._secret)) or hello.rank in self._joined:
+        if (
+            not (isinstance(hello, Hello) and _is_equal(hello.secret, self._secret))
+            or hello.rank in self._joined
+        ):
             return False
         keep_alive(connection.socket)
         self._rank_of[connection], self._connection_of[hello.rank] = hello.rank, connection
@@ -116,4 +123,6 @@ class Coordinator:
 
 def _is_equal(given: str, secret: str) -> bool:
     """Takes as long wherever they differ. ``hmac`` would load OpenSSL, a quarter of this process's memory."""
-    return sum(ord(a) ^ ord(b) for a, b in zip(given, secret, strict=False)) == 0 and len(given) == len(secret)
+    return sum(ord(a) ^ ord(b) for a, b in zip(given, secret, strict=False)) == 0 and len(given) == len(
+        secret
+    )

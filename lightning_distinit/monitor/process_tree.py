@@ -45,7 +45,9 @@ class ProcessTree:
     def scan(self) -> None:
         known = [pid for pid, started in self._descendants.items() if _started(pid) == started]
         found, waiting = set(), [*known, *([self._pid] if self.is_alive() else [])]
-        children_of = _children if os.access(f"/proc/self/task/{os.getpid()}/children", os.R_OK) else _all_children()
+        children_of = (
+            _children if os.access(f"/proc/self/task/{os.getpid()}/children", os.R_OK) else _all_children()
+        )
         while waiting:
             if (pid := waiting.pop()) not in found and pid not in self._others:
                 found.add(pid)

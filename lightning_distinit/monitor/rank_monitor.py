@@ -138,7 +138,7 @@ class RankMonitor:
                 self._release()
             elif self._has_rank_0_left:
                 self._rank.send(CoordinatorLost())
-            else:  # A rank 0 that was killed together with the coordinator takes a moment to close its sockets.
+            else:  # If rank 0 was killed too, it takes a moment to close its sockets.
                 self._after(0 if self._coordinator.timed_out else 1, "coordinator", self._on_coordinator_gone)
         for message in messages or ():
             match message:
@@ -156,7 +156,9 @@ class RankMonitor:
     def _on_coordinator_gone(self) -> None:
         cause = f"can't be reached from {self._host}: a node or link is down"
         if not self._coordinator.timed_out:
-            with suppress(OSError):  # Rank 0 holds the coordinator's port too, so it is alive if that is open.
+            with suppress(
+                OSError
+            ):  # Rank 0 holds the coordinator's port too, so it is alive if that is open.
                 socket.create_connection(self._coordinator_address, 2).close()
                 self._rank.send(CoordinatorLost("The guard's coordinator process has died"))
                 return

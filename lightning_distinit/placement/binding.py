@@ -39,7 +39,9 @@ class ProcessBinding:
     def __init__(self) -> None:
         self._before = self._bound = self._for_workers = frozenset[int]()
         self._memory = memory.MemoryPolicy()
-        self.gloo = GlooScheduling(lambda: min(self._bound) if len(self._bound) == 1 and self.is_bound else None)
+        self.gloo = GlooScheduling(
+            lambda: min(self._bound) if len(self._bound) == 1 and self.is_bound else None
+        )
 
     @property
     def is_bound(self) -> bool:
@@ -59,7 +61,9 @@ class ProcessBinding:
         """The CPUs for this rank's loader workers. Empty unless the process is bound."""
         return self._for_workers if self.is_bound else frozenset()
 
-    def bind(self, affinity: Affinity, ranks: Sequence[RankResources], index: int, launcher: str) -> Placement:
+    def bind(
+        self, affinity: Affinity, ranks: Sequence[RankResources], index: int, launcher: str
+    ) -> Placement:
         """Bind this process, which is ``ranks[index]``. Every rank of the machine passes the same ranks.
 
         Only a wrong ``affinity`` raises. Any other trouble leaves the process where it is, with a notice.

@@ -45,8 +45,9 @@ def oversubscription(loader: object, cpus: frozenset[int]) -> str | None:
     if not isinstance(loader, DataLoader) or not 0 < len(cpus) < loader.num_workers:
         return None
     return (
-        f"num_workers={loader.num_workers} oversubscribes this rank's {len(cpus)} CPUs. Unless the workers mostly"
-        f" wait for I/O, use num_workers={len(cpus)} or fewer, or ask for more CPUs (srun --cpus-per-task)."
+        f"num_workers={loader.num_workers} oversubscribes this rank's {len(cpus)} CPUs. Unless the workers"
+        f" mostly wait for I/O, use num_workers={len(cpus)} or fewer, or ask for more CPUs (srun"
+        " --cpus-per-task)."
     )
 
 

@@ -80,7 +80,9 @@ def assign_ranks(infos: Sequence[RankInfo], launch: Launch) -> list[RankAssignme
     for ranks in _machines(infos):
         ranks.sort(key=lambda rank: (assignments[rank].node_rank, assignments[rank].local_rank))
         _share_gpus([rank for rank in ranks if infos[rank].gpus], infos, assignments, launch.launcher)
-        neighbours = [(assignments[r].local_rank, _gpu(infos[r], assignments[r])[1], infos[r].cpus) for r in ranks]
+        neighbours = [
+            (assignments[r].local_rank, _gpu(infos[r], assignments[r])[1], infos[r].cpus) for r in ranks
+        ]
         for position, rank in enumerate(ranks):
             assignments[rank].neighbours, assignments[rank].own_index = neighbours, position
     return assignments
@@ -114,7 +116,9 @@ def _machines(infos: Sequence[RankInfo]) -> list[list[int]]:
     return list(_grouped(range(len(infos)), lambda rank: (infos[rank].host, infos[rank].boot)).values())
 
 
-def _share_gpus(ranks: list[int], infos: Sequence[RankInfo], assignments: list[RankAssignment], launcher: str) -> None:
+def _share_gpus(
+    ranks: list[int], infos: Sequence[RankInfo], assignments: list[RankAssignment], launcher: str
+) -> None:
     visible = [[name for name, _ in infos[rank].gpus] for rank in ranks]
     for rank, position in zip(ranks, assign(visible), strict=True):
         assignments[rank].gpu = position

@@ -8,9 +8,9 @@ import sys
 from contextlib import suppress
 from pathlib import Path
 
+from lightning_distinit.helper_process import start_helper
 from lightning_distinit.launch.process import read_ancestors
 from lightning_distinit.rendezvous.polling import poll
-from lightning_distinit.helper_process import start_helper
 
 _KEY = "distinit-hosts"
 

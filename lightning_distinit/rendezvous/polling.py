@@ -1,4 +1,4 @@
-"""Polling with a timeout. Unlike a blocking store call, it can be interrupted, and can say what it waits for."""
+"""Polling with a timeout. Unlike a blocking store call, it can be interrupted and say what it awaits."""
 
 import logging
 import time

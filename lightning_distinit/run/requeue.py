@@ -37,9 +37,11 @@ class Requeue:
         return self.path
 
     def warn_of_changes(self, before: Mapping[str, Any], now: Mapping[str, Any]) -> None:
-        """Compare hyperparameters: a sweep that moves on would take another trial's checkpoint for its own."""
+        """Compare hyperparameters: a sweep that has moved on would resume from another trial."""
         numbers = [name for name, value in now.items() if isinstance(value, int | float) and name in before]
-        changes = [f"{name} was {before[name]} and is {now[name]}" for name in numbers if before[name] != now[name]]
+        changes = [
+            f"{name} was {before[name]} and is {now[name]}" for name in numbers if before[name] != now[name]
+        ]
         if changes and self._is_resuming:
             _log.warning(
                 "lightning-distinit: The requeued job resumes from %s, but %s. If this is another trial, give"

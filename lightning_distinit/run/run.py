@@ -14,7 +14,13 @@ from pathlib import Path
 from lightning_distinit import deadlines
 from lightning_distinit.monitor import introspection
 from lightning_distinit.monitor.client import MonitorClient, RunCallbacks, exit_now
-from lightning_distinit.monitor.messages import STOPPED_STATUS, CtrlCHandled, RunStarted, StopAt, StopRequested
+from lightning_distinit.monitor.messages import (
+    STOPPED_STATUS,
+    CtrlCHandled,
+    RunStarted,
+    StopAt,
+    StopRequested,
+)
 from lightning_distinit.monitor.stop_agreement import StopAgreement
 from lightning_distinit.run import slurm
 from lightning_distinit.run.requeue import Requeue
@@ -118,7 +124,9 @@ class Run:
     def request_stop(self, reason: str) -> None:
         if self.agreement:
             saves = reason != SIGTERM or self.config.saves_on_sigterm
-            self.agreement.request(StopRequested(reason, deadlines.STOP_AND_SAVE if saves else deadlines.STOP))
+            self.agreement.request(
+                StopRequested(reason, deadlines.STOP_AND_SAVE if saves else deadlines.STOP)
+            )
 
     def stop(
         self, stop: StopAt, step: int, save: Callable[[str | Path], None], barrier: Callable[[], None]
@@ -178,7 +186,7 @@ class Run:
             self.monitor.send(CtrlCHandled())
 
     def _on_early_signal(self, number: int) -> None:
-        """In the monitor client's thread. The main thread may be in a collective, and handle it much later."""
+        """In the monitor client's thread. The main thread may be in a collective, and see it much later."""
         if number in self.config.stop_signals:
             self.request_stop(self.config.stop_signals[number])
         elif number == signal.SIGINT and self.monitor:

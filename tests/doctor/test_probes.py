@@ -12,8 +12,8 @@ from lightning_distinit.doctor.probes.collectives import bus_bandwidth, ring_rou
 from lightning_distinit.doctor.probes.nccl_log import NcclLog
 from lightning_distinit.launch import Launch
 from lightning_distinit.placement.advice import UNKNOWN_GPUS
-from lightning_distinit.report import Report
-from lightning_distinit.runtime import Started
+from lightning_distinit.report import RankReport
+from lightning_distinit.session import Session
 from tests.doctor.simulated import server
 
 
@@ -65,6 +65,11 @@ def test_a_gpu_of_unknown_place_matters_only_with_several_numa_nodes(monkeypatch
     machine = server(name or "dgx-a100")
     machine = machine if name else replace(machine, numa={0: machine.cpus}, gpus=())
     monkeypatch.setattr(resources, "discover", lambda *_: machine)
-    settled = Report("a", "cpu", "0", 1, notices=[UNKNOWN_GPUS])
-    started = Started(Launch("none", 0, 1, local_rank=0), torch.device("cpu"), True, settled)
-    assert resources.describe(started)["notices"] == notices
+    report = RankReport("a", "cpu", "0", 1, notices=[UNKNOWN_GPUS])
+    session = Session()
+    session.launch, session.device, session.report = (
+        Launch("none", 0, 1, local_rank=0),
+        torch.device("cpu"),
+        report,
+    )
+    assert resources.describe(session)["notices"] == notices

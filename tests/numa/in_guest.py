@@ -15,8 +15,8 @@ import traceback
 from pathlib import Path
 
 from lightning_distinit.cli import main
-from lightning_distinit.placement import RankResources, allowed_cpus, place, release
-from lightning_distinit.placement.loader import worker_cpus
+from lightning_distinit.placement.binding import ProcessBinding
+from lightning_distinit.placement.planner import RankResources
 
 GPUS = ["0000:21:00.0", "0000:41:00.0", "0000:61:00.0", "0000:81:00.0"]
 CGROUPS = Path("/sys/fs/cgroup")
@@ -72,24 +72,26 @@ def rank(gpus, index, affinity="exclusive", cgroup=None, inside="", mebibytes=2,
         before()
     for _ in range(3):
         threading.Thread(target=threading.Event().wait, daemon=True).start()
-    seats = [
-        RankResources(at, None if gpu is None else GPUS[gpu], allowed_cpus()) for at, gpu in enumerate(gpus)
+    binding = ProcessBinding()
+    ranks = [
+        RankResources(at, None if gpu is None else GPUS[gpu], binding.allowed_cpus())
+        for at, gpu in enumerate(gpus)
     ]
-    placed = place(affinity, seats, index, launcher="slurm")
+    placed = binding.bind(affinity, ranks, index, launcher="slurm")
     seen = {
         "cpus": sorted(placed.cpus),
         "numa": placed.numa,
         "threads": placed.threads,
         "notices": placed.notices,
         "masks": thread_masks(),
-        "workers": sorted(worker_cpus()),
-        "repeats": place(affinity, seats, index, launcher="slurm") == placed,
+        "workers": sorted(binding.worker_cpus()),
+        "repeats": binding.bind(affinity, ranks, index, launcher="slurm") == placed,
     }
     if run_on:
         os.sched_setaffinity(0, run_on)
     seen |= fresh_pages(mebibytes)
     os.sched_setaffinity(0, placed.cpus)
-    release()
+    binding.release()
     return seen | {"released": {"masks": thread_masks(), **fresh_pages()}}
 
 

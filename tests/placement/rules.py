@@ -1,4 +1,4 @@
-"""The rules of docs/placement.md as a checker. It reads plain JSON and shares no code with the planner."""
+"""The rules of docs/internals.md as a checker. It reads plain JSON and shares no code with the planner."""
 
 from collections import Counter
 from fractions import Fraction

@@ -8,7 +8,7 @@ import sys
 import pytest
 
 from lightning_distinit.cli import main
-from lightning_distinit.placement import allowed_cpus
+from lightning_distinit.placement.cpus import current_cpus
 from lightning_distinit.placement.machine_file import read_machine
 from tests.placement.machines import RECORDED, cpu_set, path_of
 from tests.placement.rules import broken_rules
@@ -46,7 +46,7 @@ def test_a_warning_goes_to_stderr_and_the_plan_is_still_printed(distinit):
 
 def test_this_machine_plans_the_same_live_and_from_its_file(distinit, tmp_path):
     (tmp_path / "here.json").write_text(distinit("topology", "--json").out)
-    cpus = ",".join(map(str, allowed_cpus() or read_machine(tmp_path / "here.json").cpus))
+    cpus = ",".join(map(str, current_cpus() or read_machine(tmp_path / "here.json").cpus))
     live = distinit("plan", "--ranks", 3, "--json").out
     assert (
         distinit("plan", "--ranks", 3, "--json", "--machine", tmp_path / "here.json", "--cpus", cpus).out

@@ -7,7 +7,7 @@ import re
 import pytest
 from jsonargparse import ArgumentParser
 
-from lightning_distinit.placement import Affinity, check_affinity
+from lightning_distinit.placement.affinity import Affinity, check_affinity
 from lightning_distinit.placement.machine_file import read_machine, to_json
 from lightning_distinit.ranges import format_ranges, parse_ranges
 from tests.placement.machines import RECORDED, path_of

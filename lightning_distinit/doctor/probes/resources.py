@@ -8,14 +8,13 @@ from typing import Any
 
 import torch
 
-from lightning_distinit import placement
 from lightning_distinit.doctor.probes import host
 from lightning_distinit.gpu import identity, nvml
 from lightning_distinit.placement.advice import UNKNOWN_GPUS
 from lightning_distinit.placement.discovery import discover
 from lightning_distinit.placement.machine_file import to_json
 from lightning_distinit.ranges import format_ranges, parse_ranges
-from lightning_distinit.runtime import Started
+from lightning_distinit.session import Session
 
 
 def versions() -> dict[str, str]:
@@ -30,10 +29,11 @@ def unusable_gpus() -> int:
     return 0 if is_hidden or torch.cuda.is_available() else len(nvml.local_cpus(1))
 
 
-def describe(started: Started) -> dict[str, Any]:
-    launch, settled, device = started.launch, started.settled, started.device
+def describe(session: Session) -> dict[str, Any]:
+    launch, report, device = session.launch, session.report, session.device
+    assert launch is not None and report is not None and device is not None
     name, pci = identity.identify(device.index) if device.type == "cuda" else ("", None)
-    allowed, cpus = placement.allowed_cpus(), parse_ranges(settled.cpus, "CPUs")
+    allowed, cpus = session.binding.allowed_cpus(), parse_ranges(report.cpus, "CPUs")
     machine = discover(allowed, {pci} if pci else ())
     gpu = machine.gpu(pci)
     has_far_cpus = len(machine.nodes_of(machine.cpus)) > 1
@@ -43,18 +43,18 @@ def describe(started: Started) -> dict[str, Any]:
         "num_nodes": launch.num_nodes,
         "port": launch.main_port,
         "has_arrived": True,
-        "notices": [notice for notice in settled.notices if has_far_cpus or notice != UNKNOWN_GPUS],
+        "notices": [notice for notice in report.notices if has_far_cpus or notice != UNKNOWN_GPUS],
         "device": str(device),
         "model": host.processor() if pci is None else torch.cuda.get_device_properties(device.index).name,
         "gpu": name,
         "gpu_pci": pci,
         "machine": "" if launch.local_rank else to_json(replace(machine, name="", source="")),
         "allowed": format_ranges(allowed),
-        "cpus": settled.cpus,
+        "cpus": report.cpus,
         "cores": format_ranges(machine.layout[core].cpus[0] for core in machine.cores_of(cpus)),
         "gpu_cpus": format_ranges(machine.local_cpus(gpu)) if gpu else "",
-        "loader_cores": len(machine.cores_of(placement.worker_cpus() or cpus)) or None,
+        "loader_cores": len(machine.cores_of(session.binding.worker_cpus() or cpus)) or None,
         "is_hybrid": bool(machine.efficiency) or not cpus,  # Off Linux we can't tell, so assume it is.
-        "numa": list(settled.numa),
-        "threads": settled.threads,
+        "numa": list(report.numa),
+        "threads": report.threads,
     }

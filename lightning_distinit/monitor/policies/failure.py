@@ -31,10 +31,12 @@ def rank_failed(job: JobState) -> Iterator[Message]:
 
 
 def rank_exited(job: JobState) -> Iterator[Message]:
-    """Tell the ranks that one is exiting, let it go once its status is in order, and say when all have gone."""
+    """Announce that a rank is exiting, let it go if its status is in order, and say when all have gone."""
     if job.is_any_exiting and not job.has_announced_exit:
         yield Exiting()
-    leaving = [n for n, end in job.endings.items() if isinstance(end, Exited) and _is_orderly(job.ranks[n], end)]
+    leaving = [
+        n for n, end in job.endings.items() if isinstance(end, Exited) and _is_orderly(job.ranks[n], end)
+    ]
     yield from map(ExitAllowed, leaving)
     if leaving and len(leaving) == len(job.ranks):
         yield JobFinished()
@@ -43,7 +45,9 @@ def rank_exited(job: JobState) -> Iterator[Message]:
 def ranks_raised(job: JobState) -> Iterator[Message]:
     """Say whether all ranks have raised at one place. Only then can their exception hooks use collectives."""
     for run in job.first_raised_at.keys() - job.raised_together.keys():
-        places = {(rank.run.run, rank.exception and rank.exception.collectives) for rank in job.ranks.values()}
+        places = {
+            (rank.run.run, rank.exception and rank.exception.collectives) for rank in job.ranks.values()
+        }
         if all(collectives is not None for _, collectives in places):
             yield RaiseVerdict(run, together=len(places) == 1)
         elif job.now - job.first_raised_at[run] > deadlines.RAISE_TOGETHER:
@@ -69,7 +73,7 @@ def _holds_up_others(job: JobState, rank: RankState, raised: Raised) -> bool:
     peers = (peer for peer in job.ranks.values() if peer.is_in_run and peer.run.run == rank.run.run)
     if rank.is_in_run:  # It is stuck in the exception hooks, and the others are not there with it.
         return any(not peer.exception or peer.exception.collectives != raised.collectives for peer in peers)
-    # The user has caught the exception. That is fine unless a peer sits in a collective that it never came to.
+    # The user has caught the exception. That is fine unless a peer waits for it in a collective.
     return any(
         not (peer.exception or peer.is_excused)
         and peer.heartbeat.collectives > raised.collectives

@@ -23,7 +23,7 @@ def no_progress(job: JobState) -> Iterator[Message]:
 
 
 def slowest_first(job: JobState, ranks: Iterable[RankState]) -> list[RankState]:
-    """The rank that holds up the others comes first: an unresponsive one, one that isn't waiting, the last."""
+    """First come unresponsive ranks, then those that aren't waiting, then those that are least far."""
 
     def how_far(rank: RankState) -> tuple[int, ...]:
         beat, is_responsive = rank.heartbeat, job.now - rank.heard_at < _SECONDS_UNTIL_UNRESPONSIVE

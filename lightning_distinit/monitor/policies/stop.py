@@ -7,7 +7,14 @@ that none of them has passed.
 from collections.abc import Iterator, Sequence
 
 from lightning_distinit import deadlines
-from lightning_distinit.monitor.messages import STOPPED_STATUS, EndJob, Message, Position, ReportPosition, StopAt
+from lightning_distinit.monitor.messages import (
+    STOPPED_STATUS,
+    EndJob,
+    Message,
+    Position,
+    ReportPosition,
+    StopAt,
+)
 from lightning_distinit.monitor.policies.stall import slowest_first
 from lightning_distinit.monitor.state import JobState
 

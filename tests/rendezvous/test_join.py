@@ -8,18 +8,20 @@ from datetime import timedelta
 import pytest
 from torch.distributed import TCPStore
 
+from lightning_distinit import session
 from lightning_distinit.launch import current_launch, detect
 from lightning_distinit.launch.process import Process
 from lightning_distinit.launch.request import Request
-from lightning_distinit.rendezvous.arrival import arrive
+from lightning_distinit.rendezvous.join import join
 from tests.support.forked import attempt, bare_ranks, slurm_ranks, values
 
 
-def meet(seconds=60):
+def join_and_exchange(seconds=60):
     time.sleep(float(os.environ.get("DELAY", 0)))
-    arrival = arrive(current_launch(), Request(), timedelta(seconds=seconds))
-    everyone = arrival.exchange(os.environ.get("TEAM"), lambda teams: [teams] * len(teams))
-    return arrival.launch.main_address, arrival.launch.main_port, everyone
+    own = session.current()
+    result = join(own, current_launch(), Request(), timedelta(seconds=seconds))
+    everyone = result.exchange(os.environ.get("TEAM"), lambda teams: [teams] * len(teams))
+    return own.launch.main_address, own.launch.main_port, everyone
 
 
 def port_of(ranks):
@@ -29,7 +31,7 @@ def port_of(ranks):
 def test_a_silent_stranger_on_our_port_is_stepped_around():
     ranks = slurm_ranks(2)
     with socket.create_server(("", port_of(ranks))):
-        first, second = values(meet, ranks)
+        first, second = values(join_and_exchange, ranks)
     assert first == second
     assert first[1] != port_of(ranks)
 
@@ -39,27 +41,27 @@ def test_two_jobs_whose_ports_collide_each_find_their_own():
     other = slurm_ranks(2, TEAM="other", SLURM_JOB_ID=one[0]["SLURM_JOB_ID"] + 1)
     assert port_of(one) == port_of(other)
     other[0]["DELAY"] = 0.2
-    found = values(meet, one + other)
+    found = values(join_and_exchange, one + other)
     assert [teams for *_, teams in found] == [["one"] * 2] * 2 + [["other"] * 2] * 2
 
 
 def test_the_users_port_is_never_swapped_for_another():
     with socket.create_server(("", 0)) as taken:
         port = taken.getsockname()[1]
-        (outcome,) = attempt(meet, slurm_ranks(2, MASTER_PORT=port)[:1])
+        (outcome,) = attempt(join_and_exchange, slurm_ranks(2, MASTER_PORT=port)[:1])
     assert f"can't listen on port {port}" in outcome.error
     assert "MASTER_PORT" in outcome.error
 
 
 def test_everyone_who_came_learns_who_did_not():
     ranks = bare_ranks(4)
-    for outcome in attempt(meet, [ranks[0], ranks[2]], 3):
+    for outcome in attempt(join_and_exchange, [ranks[0], ranks[2]], 3):
         assert f"rank 1, rank 3 of 4 to arrive at 127.0.0.1:{ranks[0]['MASTER_PORT']}" in outcome.error
 
 
 def test_an_absent_rank_0_is_named_with_its_address():
     ranks = bare_ranks(2)
-    (outcome,) = attempt(meet, ranks[1:], 1)
+    (outcome,) = attempt(join_and_exchange, ranks[1:], 1)
     assert f"rank 0 at 127.0.0.1:{ranks[0]['MASTER_PORT']}" in outcome.error
 
 
@@ -69,7 +71,7 @@ def test_an_absent_rank_0_is_named_with_its_address():
 )
 def test_ranks_that_disagree_all_stop_without_waiting_for_the_rest(change, message):
     ranks = bare_ranks(4)
-    for outcome in attempt(meet, [ranks[0], ranks[1], ranks[2] | change | {"DELAY": 2}], 600):
+    for outcome in attempt(join_and_exchange, [ranks[0], ranks[1], ranks[2] | change | {"DELAY": 2}], 600):
         assert message in outcome.error
 
 
@@ -80,7 +82,7 @@ def test_what_a_crashed_attempt_left_in_torchruns_store_is_passed_over():
     agent.set("distinit/3-crashed/1/from/2", "{}")
     ranks = [env | {"TEAM": "new"} for env in ranks]
     ranks[0]["DELAY"] = 1
-    assert [teams for *_, teams in values(meet, ranks)] == [["new"] * 3] * 3
+    assert [teams for *_, teams in values(join_and_exchange, ranks)] == [["new"] * 3] * 3
 
 
 @pytest.mark.parametrize(
@@ -92,5 +94,5 @@ def test_what_a_crashed_attempt_left_in_torchruns_store_is_passed_over():
     ids=["bare", "hydra without its socket"],
 )
 def test_with_no_way_to_find_rank_0_the_variables_to_set_are_named(env):
-    (outcome,) = attempt(meet, [env])
+    (outcome,) = attempt(join_and_exchange, [env])
     assert outcome.error.startswith("LaunchError: MASTER_ADDR and MASTER_PORT are not set")
