@@ -1,4 +1,4 @@
-"""The pure function from an environment, and a few facts about the process, to a launch."""
+"""Decides which launcher started this process, as a pure function of its environment and ancestors."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -23,29 +23,29 @@ from lightning_distinit.launch.variables import Variables
 
 
 class _Launcher(Protocol):
-    """A module for a launcher that starts ranks, and can run inside a Slurm job or on a platform."""
+    """The interface of a module that reads one launcher. The launcher may run under Slurm or a platform."""
 
     NAME: str
 
     @property
     def PROGRAMS(self) -> tuple[str, ...]:
-        """How the names of its processes begin."""
+        """Prefixes of the names of the launcher's own processes."""
 
     @property
     def SIGNATURE(self) -> tuple[str, ...]:
-        """Variables that tell one of its launches from another."""
+        """Variables whose values differ between two launches by this launcher."""
 
     def is_present(self, variables: Variables) -> bool: ...
 
     def own_variables(self, variables: Variables) -> tuple[str, ...]:
-        """What to disregard when its variables have only leaked in."""
+        """The variables to ignore when they were only inherited from an outer launch."""
 
     def read(self, variables: Variables, process: Process) -> Launch: ...
 
 
-# Those that set RANK and WORLD_SIZE. The last takes whatever the others don't recognise.
+# Launchers that set RANK and WORLD_SIZE. torchrun comes last, because it matches any that does.
 _LIKE_TORCHRUN: tuple[_Launcher, ...] = (deepspeed, ray, torchrun)
-# Those with variables of their own.
+# Launchers that give the rank in variables of their own.
 _LIKE_MPI: tuple[_Launcher, ...] = (openmpi, hydra, mvapich, flux)
 _INNERMOST_FIRST = _LIKE_TORCHRUN + _LIKE_MPI
 _READERS = {launcher.NAME: launcher.read for launcher in _INNERMOST_FIRST} | {slurm.NAME: slurm.read}
@@ -55,7 +55,7 @@ _PEER_FIELDS = ("local_rank", "local_world_size", "node_rank", "num_nodes", "mos
 
 
 def detect(environ: Mapping[str, str], process: Process) -> Launch:
-    """Raises ``LaunchError`` if the variables are malformed or contradict each other."""
+    """Read the launch. Raises ``LaunchError`` if the variables are malformed or contradict each other."""
     original = dict(environ)
     exports.retract(original)
     launch = _detect(original, process)
@@ -69,7 +69,7 @@ def detect(environ: Mapping[str, str], process: Process) -> Launch:
 
 
 def is_helper_of_rank(environ: Mapping[str, str], process: Process) -> bool:
-    """Whether a rank started this process with no launcher in between. It inherits a place that is taken."""
+    """Whether this is a rank's subprocess, which has inherited that rank's variables but is not a rank."""
     programs = tuple(program for launcher in _INNERMOST_FIRST for program in launcher.PROGRAMS)
     for ancestor in process.ancestors:
         if replace(process, pid=ancestor.pid).identity == exports.owner_of(environ):
@@ -120,9 +120,9 @@ def _is_by_hand(variables: Variables) -> bool:
 
 
 def _platforms_variables(variables: Variables, forced: str) -> tuple[str, ...]:
-    """Those of torch's variables that a platform has set to describe nodes."""
-    is_meant = any(forced == launcher.NAME for launcher in _LIKE_TORCHRUN)
-    if is_meant or not (_is_by_hand(variables) and platforms.has_set_rank(variables)):
+    """The names of torch's variables that a platform has set to count nodes instead of ranks."""
+    is_forced = any(forced == launcher.NAME for launcher in _LIKE_TORCHRUN)
+    if is_forced or not (_is_by_hand(variables) and platforms.has_set_rank(variables)):
         return ()
     names = platforms.RANK_VARIABLES
     if forced == unlaunched.NAME:  # The ranks of an independent copy must not look for the first node.
@@ -151,7 +151,7 @@ def _has_leaked(launcher: _Launcher, variables: Variables, process: Process) -> 
         return is_outside
     if not torchrun.is_bare(variables):
         return is_outside if process.task else nesting.torchrun_is_on_submit_host(variables)
-    # Bare variables are the user's way to launch by hand, unless a launcher started several copies of them.
+    # RANK and WORLD_SIZE alone mean a launch by hand, unless several tasks inherited the same values.
     outer = _read_outer(variables, process)
     if outer is None or outer.world_size == 1:
         return False
@@ -180,15 +180,16 @@ def _read_beyond_torchrun(variables: Variables, process: Process) -> Launch:
 
 
 def _read_outer(variables: Variables, process: Process) -> Launch | None:
-    """The launch around torchrun's, if there is one and it can be read."""
+    """The launch that torchrun itself runs in, if there is one and it can be read."""
     try:
-        outer = _read_beyond_torchrun(variables.unnoted(), process)
+        outer = _read_beyond_torchrun(variables.untracked(), process)
     except LaunchError:
         return None
     return outer if outer.is_external else platforms.read_around(variables)
 
 
 def _on_platform(launch: Launch, platform: Launch | None) -> Launch:
+    """Add a warning if the launch leaves out some of the platform's nodes."""
     joined = launch.num_nodes or launch.world_size
     if platform is None or joined >= platform.world_size:
         return launch
@@ -201,7 +202,7 @@ def _on_platform(launch: Launch, platform: Launch | None) -> Launch:
 
 
 def _within(launch: Launch, outer: Launch | None, variables: Variables) -> Launch:
-    """A torchrun launch, in the light of the launch that it runs in."""
+    """Compare a torchrun launch with the outer one: warn of copies, or fill in what it doesn't say."""
     if outer is None:
         return launch
     # Each task of the outer launch is one torchrun agent, or else one rank.

@@ -1,7 +1,7 @@
-"""Sets torch's standard variables for other libraries, with a note that lets us see through them.
+"""Sets torch's standard variables for other libraries, and records in ``DISTINIT_EXPORTED`` which we set.
 
-Without the note, a later Trainer or a child process would take our ``RANK`` for torchrun's and our
-``MASTER_PORT`` for the user's. The note is a variable too, so it goes wherever they go.
+Without the record, a later Trainer or a child process would take our ``RANK`` for torchrun's and our
+``MASTER_PORT`` for the user's. The record is a variable too, so every process that inherits them has it.
 """
 
 import json
@@ -9,11 +9,13 @@ from collections.abc import Mapping, MutableMapping
 from typing import NamedTuple
 
 NOTE = "DISTINIT_EXPORTED"
-# If one of these is no longer as we left it, somebody has started new ranks since.
-_WITNESSES = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "TORCHELASTIC_RUN_ID")
+# If one of these has changed since our export, another launcher has started new ranks.
+_SET_BY_LAUNCHERS = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "TORCHELASTIC_RUN_ID")
 
 
-class _Note(NamedTuple):
+class _Exports(NamedTuple):
+    """The content of ``DISTINIT_EXPORTED``: the exporting process, its values, and the earlier values."""
+
     owner: str
     ours: dict[str, str | None]
     before: dict[str, str | None]
@@ -21,13 +23,13 @@ class _Note(NamedTuple):
 
 def export(environ: MutableMapping[str, str], values: Mapping[str, object], owner: str) -> None:
     """Set the variables whose value isn't ``None``. ``owner`` names this process."""
-    note = _read(environ)
-    ours = {name: value for name, value in note.ours.items() if environ.get(name) == value}
+    record = _read(environ)
+    ours = {name: value for name, value in record.ours.items() if environ.get(name) == value}
     if is_relaunched(environ):
         # Lightning's launcher only adds LOCAL_RANK to what we prepared for it. Others set RANK themselves.
         ours = {} if "RANK" in environ else {**ours, "LOCAL_RANK": environ.get("LOCAL_RANK")}
-    before = {name: note.before.get(name) for name in ours}
-    for name in (*values, *_WITNESSES):
+    before = {name: record.before.get(name) for name in ours}
+    for name in (*values, *_SET_BY_LAUNCHERS):
         before.setdefault(name, environ.get(name))
         if values.get(name) is not None:
             environ[name] = str(values[name])
@@ -36,24 +38,24 @@ def export(environ: MutableMapping[str, str], values: Mapping[str, object], owne
 
 
 def retract(environ: MutableMapping[str, str]) -> None:
-    """Put back what was there before our exports, except where somebody has set a new value since."""
+    """Restore the values from before our export, except for variables that were changed afterwards."""
     if is_relaunched(environ):
         return
-    note = _read(environ)
+    record = _read(environ)
     environ.pop(NOTE, None)
-    for name, value in note.ours.items():
+    for name, value in record.ours.items():
         if environ.get(name) == value:
-            if (earlier := note.before.get(name)) is None:
+            if (earlier := record.before.get(name)) is None:
                 environ.pop(name, None)
             else:
                 environ[name] = earlier
 
 
 def is_relaunched(environ: Mapping[str, str]) -> bool:
-    """Whether a launcher that came after our exports has made these variables its own."""
-    note = _read(environ)
-    return bool(note.ours) and any(
-        environ.get(name) not in (None, note.ours.get(name)) for name in _WITNESSES
+    """Whether another launcher has started ranks since our export, and overwritten its variables."""
+    record = _read(environ)
+    return bool(record.ours) and any(
+        environ.get(name) not in (None, record.ours.get(name)) for name in _SET_BY_LAUNCHERS
     )
 
 
@@ -67,15 +69,15 @@ def owner_of(environ: Mapping[str, str]) -> str:
 
 def is_exported(environ: Mapping[str, str], name: str) -> bool:
     """Whether the variable's value is ours, and not the user's or a launcher's."""
-    note = _read(environ)
-    return name in environ and note.ours.get(name) == environ[name] != note.before.get(name)
+    record = _read(environ)
+    return name in environ and record.ours.get(name) == environ[name] != record.before.get(name)
 
 
-def _read(environ: Mapping[str, str]) -> _Note:
+def _read(environ: Mapping[str, str]) -> _Exports:
     try:
-        note = _Note(*json.loads(environ.get(NOTE, "")))
-        if all(isinstance(value, str | None) for value in (*note.ours.values(), *note.before.values())):
-            return note
+        record = _Exports(*json.loads(environ.get(NOTE, "")))
+        if all(isinstance(value, str | None) for value in (*record.ours.values(), *record.before.values())):
+            return record
     except (ValueError, TypeError, AttributeError):
         pass
-    return _Note("", {}, {})
+    return _Exports("", {}, {})

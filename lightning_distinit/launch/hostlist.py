@@ -1,4 +1,4 @@
-"""Slurm's host lists, such as ``gpu[08-11,2],login``, in the order of ``scontrol show hostnames``."""
+"""Expands Slurm host lists, such as ``gpu[08-11,2],login``, in the order of ``scontrol show hostnames``."""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -13,6 +13,8 @@ _MOST_BRACKETS = 16
 
 @dataclass(frozen=True)
 class _Bracket:
+    """The numbers inside one pair of brackets, such as ``[08-11,2]``."""
+
     spans: tuple[tuple[range, int], ...]  # Each with the width to pad to.
 
     @property
@@ -25,6 +27,8 @@ class _Bracket:
 
 @dataclass(frozen=True)
 class _Pattern:
+    """One entry of a host list, such as ``rack[1-2]gpu[08-11]``."""
+
     texts: tuple[str, ...]  # One before each bracket, and one after the last.
     brackets: tuple[_Bracket, ...]
 
@@ -37,7 +41,7 @@ class _Pattern:
 
 
 class HostList:
-    """Checks the whole list at once and makes its names one by one, so its length costs nothing."""
+    """A parsed host list. It yields the names lazily, so a very long list takes no more time or memory."""
 
     def __init__(self, text: str) -> None:
         self._patterns = list(_parse(text))

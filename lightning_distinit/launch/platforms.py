@@ -1,4 +1,4 @@
-"""Platforms that start one process on each node, and leave it to Lightning to start the ranks."""
+"""Reads platforms that start one process on each node, from which Lightning then starts the ranks."""
 
 from dataclasses import replace
 from typing import Protocol
@@ -11,7 +11,10 @@ from lightning_distinit.launch.variables import Variables
 
 
 class Platform(Protocol):
-    """A module for one platform. It must not need ``RANK`` or ``WORLD_SIZE``, which become the ranks'."""
+    """The interface of a module that reads one platform.
+
+    It must not rely on ``RANK`` or ``WORLD_SIZE``, which are overwritten when Lightning starts the ranks.
+    """
 
     NAME: str
 
@@ -30,7 +33,7 @@ def find(variables: Variables) -> Platform | None:
 
 
 def has_set_rank(variables: Variables) -> bool:
-    """Whether ``RANK`` and ``WORLD_SIZE`` are a platform's, and so say nothing of ranks.
+    """Whether a platform set ``RANK`` and ``WORLD_SIZE``, in which case they describe nodes, not ranks.
 
     The value of ``RANK`` plays no part, so that all nodes come to the same answer.
     """
@@ -75,13 +78,13 @@ def read(platform: Platform, variables: Variables) -> Launch:
 def _cluster_if_readable(variables: Variables) -> Cluster | None:
     platform = find(variables)
     try:
-        return platform.read(variables.unnoted()) if platform else None
+        return platform.read(variables.untracked()) if platform else None
     except LaunchError:
         return None
 
 
 def _with_users_node_rank(cluster: Cluster, variables: Variables) -> Cluster:
-    """Whoever names rank 0's host may also number the nodes."""
+    """Let the user's ``NODE_RANK`` override the platform's, if the user has also set ``MASTER_ADDR``."""
     node_rank = variables.number("NODE_RANK")
     if node_rank is None or node_rank == cluster.node_rank:
         return cluster
@@ -95,7 +98,7 @@ def _with_users_node_rank(cluster: Cluster, variables: Variables) -> Cluster:
 
 
 def _first_of_node(name: str, cluster: Cluster) -> Launch:
-    """As if each node had one rank. On one node any free port does, and jobs can run side by side."""
+    """The launch with one rank on each node. A single node takes any free port, so jobs can share it."""
     is_alone = cluster.num_nodes == 1
     return Launch(
         name,

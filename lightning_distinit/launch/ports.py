@@ -1,4 +1,4 @@
-"""A port that all ranks can work out alone, and that jobs running side by side don't share."""
+"""Derives a port from a job's id, so that all its ranks agree on it and concurrent jobs differ."""
 
 import zlib
 
@@ -6,7 +6,7 @@ import zlib
 # and the kernel's ephemeral range. The span is prime, so that no stride repeats early.
 _FIRST = 10_000
 _SPAN = 19_391
-# About the span's root: jobs fewer than this many ids apart never meet within this many steps.
+# About the square root of the span. Jobs fewer than this many ids apart share no port in this many steps.
 _STEPS_PER_JOB = 139
 _SPARE_STRIDE = 6_469
 
@@ -20,5 +20,5 @@ def port_for_name(job: str) -> int:
 
 
 def with_spares(port: int) -> tuple[int, ...]:
-    """One of our ports, followed by those that rank 0 tries when it is busy."""
+    """A derived port, followed by the two that rank 0 tries if that one is busy."""
     return tuple(_FIRST + (port - _FIRST + spare * _SPARE_STRIDE) % _SPAN for spare in range(3))

@@ -1,4 +1,4 @@
-"""The few facts about this process that detection needs, and the only part of it that reads files."""
+"""Reads this process's ancestors and Slurm task from ``/proc``. No other part of detection reads files."""
 
 import os
 import socket
@@ -13,6 +13,8 @@ _HOSTFILE_HEAD = 65_536
 
 @dataclass(frozen=True)
 class Ancestor:
+    """A process above this one in the process tree."""
+
     pid: int
     name: str
 
@@ -27,18 +29,20 @@ class Task:
     """The command line of its ``slurmstepd``, which names the step."""
     command: tuple[str, ...] = ()
     reads_terminal: bool = False
-    has_twin: bool = False
-    """Whether another task of its step runs the same command on this node. Only asked at a terminal."""
+    has_identical_sibling: bool = False
+    """Whether another task of its step runs the same command on this node. Read only at a terminal."""
     environ: Mapping[str, str] = field(default_factory=dict)
     """The variables that it was started with."""
 
 
 @dataclass(frozen=True)
 class Process:
+    """What detection needs to know about a process, apart from its environment."""
+
     pid: int = 0
     host: str = ""
     ancestors: tuple[Ancestor, ...] = ()
-    """The parent first."""
+    """From the parent upwards."""
     task: Task | None = None
     hostfile: str | None = None
     """The start of the file that ``SLURM_HOSTFILE`` names, if it can be read."""
@@ -100,12 +104,12 @@ def _read_task(pid: int) -> Task:
         parent_title=read_proc(parent, "cmdline").replace("\0", " ").strip(),
         command=tuple(read_proc(pid, "cmdline").split("\0")[:-1]),
         reads_terminal=reads_terminal,
-        has_twin=reads_terminal and _has_twin(pid, parent),
+        has_identical_sibling=reads_terminal and _has_identical_sibling(pid, parent),
         environ={key: value for key, _, value in pairs if key},
     )
 
 
-def _has_twin(pid: int, parent: int) -> bool:
+def _has_identical_sibling(pid: int, parent: int) -> bool:
     command = read_proc(pid, "cmdline")
     others = (path.name for path in _PROC.iterdir() if path.name.isdigit() and int(path.name) != pid)
     return any(_name_and_parent(p)[1] == parent and read_proc(p, "cmdline") == command for p in others)

@@ -1,4 +1,4 @@
-"""What a launcher tells a process about its place in the job."""
+"""``Launch``, the result of detection: this process's rank, the job's size and rank 0's address."""
 
 from dataclasses import dataclass
 
@@ -7,7 +7,7 @@ LOOPBACK = "127.0.0.1"
 
 @dataclass(frozen=True)
 class Launch:
-    """One process's view of the launch. ``None`` stands for what only the other ranks can tell."""
+    """One process's view of the launch. A field is ``None`` if only the rendezvous can determine it."""
 
     launcher: str
     rank: int
@@ -21,7 +21,7 @@ class Launch:
 
     most_ranks_per_node: int | None = None
     job: str = ""
-    """Equal on all ranks and different in every other job; empty if the launcher has no such name."""
+    """An id that is equal on all ranks and unique to this job, or empty if the launcher gives none."""
     hosts: str = ""
     """A host list in which to look for rank 0. Empty if the user or the launcher chose the address."""
     port_is_ours: bool = False
@@ -35,12 +35,12 @@ class Launch:
 
     reason: str = ""
     variables: tuple[tuple[str, str], ...] = ()
-    """The variables that decided all this."""
+    """The names and values of the variables that detection used."""
     ignored: tuple[str, ...] = ()
     """Variables that are set but describe an outer launch."""
     warnings: tuple[str, ...] = ()
 
     @property
     def is_external(self) -> bool:
-        """Whether somebody else has started the ranks."""
+        """Whether a launcher has started all the ranks, so that Lightning must start none."""
         return self.launcher != "none" and not self.per_node

@@ -20,16 +20,17 @@ _OPTIONS = {
 
 @dataclass(frozen=True)
 class Request:
-    """``None`` where the user left the number to the launch."""
+    """The ``devices`` and ``num_nodes`` that the user passed. Each is ``None`` if it was left out."""
 
     devices: int | None = None
     num_nodes: int | None = None
 
 
 def check_request(request: Request, launch: Launch, *, is_for_all: bool = False) -> None:
-    """Judge what every rank can judge alike, so that all stop together. The rest waits for the meeting.
+    """Raise ``LaunchError`` if the request contradicts the launch.
 
-    There, with ``is_for_all``, one rank's error reaches the others.
+    By default this checks only what every rank sees alike, so that all ranks stop together. The rendezvous
+    passes ``is_for_all`` to check the rest, because it sends one rank's error to all the others.
     """
     per_node_option, nodes_option = _OPTIONS.get(launch.launcher, ("{} ranks a node", "{} nodes"))
     most, nodes = launch.most_ranks_per_node, launch.num_nodes
@@ -49,7 +50,7 @@ def check_request(request: Request, launch: Launch, *, is_for_all: bool = False)
 
 
 def check_stock_sizes(devices: int, num_nodes: int, launch: Launch, strategy: str) -> None:
-    """Lightning's own strategies split the data ``devices * num_nodes`` ways, whatever was launched."""
+    """Refuse sizes that differ from the launch: stock strategies split data ``devices * num_nodes`` ways."""
     most, nodes = launch.most_ranks_per_node, launch.num_nodes
     if devices * num_nodes == launch.world_size and most in (None, devices):
         return
@@ -68,7 +69,7 @@ def check_stock_sizes(devices: int, num_nodes: int, launch: Launch, strategy: st
 
 
 def own_gpus(indices: Sequence[int], launch: Launch) -> list[int]:
-    """Those of the user's GPUs that this rank may take: all, unless the launcher has named one."""
+    """The GPUs that this rank may choose from: all of ``indices``, unless the launcher has assigned one."""
     if launch.gpu is None:
         return list(indices)
     if launch.gpu not in indices:
@@ -80,7 +81,7 @@ def own_gpus(indices: Sequence[int], launch: Launch) -> list[int]:
 
 
 def check_unlaunched(devices: int, num_nodes: int, environ: Mapping[str, str], launch: Launch) -> None:
-    """Lightning starts this node's ranks only. A platform, or the user, runs the command on the others."""
+    """Check the sizes where Lightning starts this node's ranks. Something else must start other nodes."""
     if launch.per_node and num_nodes != launch.num_nodes:
         raise LaunchError(
             f"num_nodes={num_nodes}, but {launch.launcher} runs this script on"
@@ -116,7 +117,7 @@ def check_unlaunched(devices: int, num_nodes: int, environ: Mapping[str, str], l
 
 
 def unused_allocation(world_size: int, num_nodes: int, environ: Mapping[str, str]) -> str | None:
-    """A warning for a batch script or shell that has more from Slurm than Lightning alone can use."""
+    """A warning if a Slurm batch script or shell has more nodes than the job uses, and otherwise None."""
     nodes = environ.get("SLURM_JOB_NUM_NODES", "")
     if nodes.isdecimal() and int(nodes) > num_nodes and environ.get("SLURM_STEP_NUM_TASKS") != "1":
         return (

@@ -1,4 +1,4 @@
-"""Checked reading of environment variables, keeping note of which were used."""
+"""Reads environment variables with validation, and tracks which were used for ``distinit env``."""
 
 import json
 import re
@@ -17,13 +17,13 @@ def is_host(text: object) -> bool:
 
 
 class Variables:
-    """A view of an environment. A blank variable counts as unset."""
+    """Reads and validates an environment's variables. A blank variable counts as unset."""
 
     def __init__(self, environ: Mapping[str, str]) -> None:
         self._environ = environ
         self.used: dict[str, str] = {}
 
-    def unnoted(self) -> "Variables":
+    def untracked(self) -> "Variables":
         """The same environment, for reads that don't count among those that decided the launch."""
         return Variables(self._environ)
 

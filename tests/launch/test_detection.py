@@ -90,7 +90,9 @@ def test_a_batch_script_that_inherited_a_large_step_is_no_rank(task):
     assert read("srun_n4", process=Process(pid=9, task=task)).launcher == "none"
 
 
-@pytest.mark.parametrize("task", [Task(9, reads_terminal=True), Task(8, reads_terminal=True, has_twin=True)])
+@pytest.mark.parametrize(
+    "task", [Task(9, reads_terminal=True), Task(8, reads_terminal=True, has_identical_sibling=True)]
+)
 def test_a_program_run_on_every_task_under_pty_is_a_rank(task):
     assert read("srun_pty_n2", process=Process(pid=9, task=task)).launcher == "slurm"
 

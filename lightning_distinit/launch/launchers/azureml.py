@@ -1,4 +1,4 @@
-"""An Azure ML PyTorch job with one process a node. With more, each is a rank, with torch's variables."""
+"""Reads an Azure ML PyTorch job with one process per node. With more, it is read as torchrun."""
 
 from lightning_distinit.launch.cluster import Cluster
 from lightning_distinit.launch.variables import Variables

@@ -1,4 +1,4 @@
-"""DeepSpeed's own launcher. Its MPI and Slurm runners bypass it, and are read as MPI and Slurm."""
+"""Reads DeepSpeed's own launcher. Its MPI and Slurm runners bypass it, and are read as MPI and Slurm."""
 
 from lightning_distinit.launch.launchers import torchrun
 from lightning_distinit.launch.process import Process

@@ -1,4 +1,4 @@
-"""A Flux job of several tasks. In one of a single task, as in a batch script, Lightning starts the ranks."""
+"""Reads a Flux job of several tasks. In a job of one task or a batch script, Lightning starts the ranks."""
 
 from lightning_distinit.launch.process import Process
 from lightning_distinit.launch.record import Launch

@@ -1,4 +1,4 @@
-"""Hydra, the ``mpiexec`` of MPICH and its relatives."""
+"""Reads Hydra, the ``mpiexec`` of MPICH and of the MPIs derived from it."""
 
 from lightning_distinit.launch.process import Process
 from lightning_distinit.launch.record import Launch

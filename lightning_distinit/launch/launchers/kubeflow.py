@@ -1,4 +1,4 @@
-"""Kubeflow's PyTorchJob and TrainJob, which leave torchrun's options in ``PET_`` variables."""
+"""Reads Kubeflow's PyTorchJob and TrainJob, which put torchrun's options in ``PET_`` variables."""
 
 from lightning_distinit.launch.cluster import Cluster
 from lightning_distinit.launch.variables import Variables

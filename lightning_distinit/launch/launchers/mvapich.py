@@ -1,4 +1,4 @@
-"""MVAPICH's ``mpirun_rsh``, with several ranks. MVAPICH's ``mpiexec`` is Hydra."""
+"""Reads MVAPICH's ``mpirun_rsh`` with several ranks. MVAPICH's ``mpiexec`` is read as Hydra."""
 
 from lightning_distinit.launch.process import Process
 from lightning_distinit.launch.record import Launch

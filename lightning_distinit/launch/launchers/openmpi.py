@@ -1,4 +1,4 @@
-"""Open MPI's ``mpirun``, versions 4 and 5."""
+"""Reads Open MPI's ``mpirun``, versions 4 and 5."""
 
 import re
 
@@ -47,7 +47,7 @@ def read(variables: Variables, process: Process) -> Launch:
 
 
 def _possible_hosts(variables: Variables) -> str:
-    """Hosts of the job, for builds of version 4 that keep their PMIx library to themselves."""
+    """The job's hosts, in which to search for rank 0 if Open MPI 4 has no PMIx library that we can load."""
     # "login,node[2:1-3,7]@0(5)" stands for login and node[01-03,07].
     daemons = re.sub(
         r"\[([0-9]):([0-9,-]+)\]",

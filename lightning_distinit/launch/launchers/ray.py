@@ -1,4 +1,4 @@
-"""A worker of Ray Train's ``TorchTrainer``. Ray makes the process group, and says which GPU is whose."""
+"""Reads a worker of Ray Train's ``TorchTrainer``. Ray makes the process group and assigns the GPUs."""
 
 import re
 

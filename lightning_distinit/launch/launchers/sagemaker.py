@@ -1,4 +1,4 @@
-"""A SageMaker training job with no ``distribution``. With one, SageMaker starts torchrun or mpirun."""
+"""Reads a SageMaker training job with no ``distribution``. With one, SageMaker runs torchrun or mpirun."""
 
 from lightning_distinit.launch.cluster import Cluster
 from lightning_distinit.launch.variables import Variables, is_host

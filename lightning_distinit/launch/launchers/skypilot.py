@@ -1,4 +1,4 @@
-"""The ``run`` section of a SkyPilot task."""
+"""Reads a SkyPilot task, whose ``run`` section is started once on each node."""
 
 from lightning_distinit.launch.cluster import Cluster
 from lightning_distinit.launch.ports import port_for_name

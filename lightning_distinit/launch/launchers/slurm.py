@@ -1,4 +1,4 @@
-"""A Slurm step. Only the step's variables count: the job's describe the allocation, not the ranks."""
+"""Reads a Slurm step. It uses the step's variables, because the job's describe only the allocation."""
 
 import re
 from itertools import islice
@@ -72,12 +72,12 @@ def read(variables: Variables, process: Process) -> Launch:
 
 
 def _is_under_pty_shell(variables: Variables, process: Process) -> bool:
-    """Under --pty only task 0 has a terminal. Shells on the other tasks find no input and end at once."""
+    """Whether this runs in an ``srun --pty`` shell. Only task 0 has one: the others exit without input."""
     task = process.task
     if not (task and task.reads_terminal and task.pid != process.pid and variables.text("SLURM_PTY_PORT")):
         return False
     if "," in (variables.peek("SLURM_GTIDS") or ""):
-        return not task.has_twin
+        return not task.has_identical_sibling
     # With no other task on this node to look at, go by whether the task is a shell with a script to run.
     program, *arguments = task.command or [""]
     has_script = any(argument == "-c" or not argument.startswith("-") for argument in arguments)

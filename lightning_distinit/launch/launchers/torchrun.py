@@ -1,4 +1,4 @@
-"""torchrun, and anything else that sets torch's ``RANK`` and ``WORLD_SIZE``."""
+"""Reads torchrun, and any other launch that sets torch's ``RANK`` and ``WORLD_SIZE``."""
 
 from lightning_distinit.launch.process import Process
 from lightning_distinit.launch.record import Launch

@@ -1,4 +1,4 @@
-"""Nobody started ranks for us: this process is alone, or Lightning starts the others itself."""
+"""Reads a process that no launcher started: it runs alone, or Lightning starts the other ranks from it."""
 
 from lightning_distinit.launch.record import LOOPBACK, Launch
 from lightning_distinit.launch.variables import Variables
@@ -17,7 +17,7 @@ _UNREAD_OUTSIDE_SLURM = (
 
 
 def refuse_unread_launcher(variables: Variables) -> None:
-    """Ranks that we can't recognise would each train alone, as independent copies."""
+    """Raise if an unsupported launcher started several ranks, which would train as independent copies."""
     signs: tuple[tuple[str, int, str], ...] = _UNREAD
     if not variables.has("SLURM_JOB_ID"):
         signs += _UNREAD_OUTSIDE_SLURM

@@ -1,4 +1,4 @@
-"""A Vertex AI custom job. The primary replica and the workers train; other pools serve them."""
+"""Reads a Vertex AI custom job. Only the primary replica and the workers train."""
 
 import re
 
