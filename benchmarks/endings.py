@@ -11,37 +11,57 @@ import statistics
 import tempfile
 import time
 import uuid
+from functools import partial
 from pathlib import Path
 
 from tests.ending.job import Job
+from tests.support.actions import (
+    boom,
+    carry_on,
+    hold_gil,
+    idle,
+    kill,
+    linger,
+    mark,
+    segfault,
+    sleep,
+    sys_exit,
+    wait_for,
+)
 from tests.support.processes import TAG, clean_environment
 from tests.support.zygote import Zygote
 
+SIGTERM, SIGINT = partial(kill, signal.SIGTERM), partial(kill, signal.SIGINT)
 # What rank 1 and rank 0 do in their third step, and more of the plan.
 ENDINGS = {
-    "exception, peer in a collective": ("boom()", "pass", {}),
-    "exception, peer asleep": ("boom()", "idle()", {}),
-    "exception, peer holds the GIL": ("boom()", "hold_gil()", {}),
-    "exception with OnExceptionCheckpoint": ("boom()", "pass", {"callback": "OnExceptionCheckpoint"}),
-    "exception with a thread alive": ("linger(); boom()", "pass", {}),
-    "sys.exit(3), peer asleep": ("sys.exit(3)", "idle()", {}),
-    "SIGKILL, peer in a collective": ("kill()", "pass", {}),
-    "segfault, peer asleep": ("segfault()", "idle()", {}),
-    "SIGTERM to one rank": ("kill(signal.SIGTERM)", "pass", {}),
-    "SIGTERM to both": ("kill(signal.SIGTERM)", "kill(signal.SIGTERM)", {}),
-    "Ctrl-C to both": ("kill(signal.SIGINT)", "kill(signal.SIGINT)", {}),
+    "exception, peer in a collective": (boom, carry_on, {}),
+    "exception, peer asleep": (boom, idle, {}),
+    "exception, peer holds the GIL": (boom, hold_gil, {}),
+    "exception with OnExceptionCheckpoint": (boom, carry_on, {"callback": "OnExceptionCheckpoint"}),
+    "exception with a thread alive": ([linger, boom], carry_on, {}),
+    "sys.exit(3), peer asleep": (partial(sys_exit, 3), idle, {}),
+    "SIGKILL, peer in a collective": (kill, carry_on, {}),
+    "segfault, peer asleep": (segfault, idle, {}),
+    "SIGTERM to one rank": (SIGTERM, carry_on, {}),
+    "SIGTERM to both": (SIGTERM, SIGTERM, {}),
+    "Ctrl-C to both": (SIGINT, SIGINT, {}),
 }
 
 
 def measure(zygote, ending, is_stock, options):
     fault, peer, more = ending
-    at = {"step2": {"1": f"wait_for('step2.0'); time.sleep(0.2); mark('fault'); {fault}", "0": peer}}
-    if peer.startswith("kill"):
-        at["step2"]["0"] = f"wait_for('fault'); {peer}"
+    once_the_peer_waits = [partial(wait_for, "step2.0"), partial(sleep, 0.2)]
+    at = {"step2": {"1": [once_the_peer_waits, partial(mark, "fault"), fault], "0": peer}}
+    if peer in (SIGTERM, SIGINT):
+        at["step2"]["0"] = [partial(wait_for, "fault"), peer]
     plan = {"at": at, **more, "trainer": {"max_epochs": 10_000} | ({} if options.gpu else {"devices": 2})}
     with tempfile.TemporaryDirectory() as folder:
         job = Job(
-            zygote, Path(folder), launcher="nccl" if options.gpu else "srun", **plan, stock=is_stock and "ddp"
+            zygote,
+            Path(folder),
+            launcher="nccl" if options.gpu else "srun",
+            **plan,
+            stock="ddp" if is_stock else None,
         )
         try:
             job.wait_for("fault")

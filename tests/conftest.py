@@ -5,7 +5,7 @@ import pytest
 from hypothesis import settings
 
 from tests.ending.job import Job
-from tests.support.processes import TAG, clean_environment, is_launch_variable
+from tests.support.processes import TAG, clean_environment, is_launch_variable, path_with_fake_slurm
 from tests.support.zygote import Zygote
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -18,6 +18,7 @@ def outside_any_launch(monkeypatch):
     """The tests may themselves run in a Slurm job. Also fails a test that leaks a launch's variables."""
     for name in filter(is_launch_variable, list(os.environ)):
         monkeypatch.delenv(name)
+    monkeypatch.setenv("PATH", path_with_fake_slurm())
     yield
     monkeypatch.undo()
     assert "DISTINIT_EXPORTED" not in os.environ

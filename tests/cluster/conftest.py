@@ -1,3 +1,4 @@
+import os
 import shlex
 import subprocess
 from dataclasses import dataclass
@@ -8,6 +9,8 @@ import pytest
 from tests.support.processes import ROOT, run
 
 TESTBED = ROOT / "tests/testbeds/slurm-cluster.sh"
+# Read before any test puts the fake scontrol and squeue first.
+REAL_SLURM = {"PATH": os.environ["PATH"]}
 # Not sbatch --wait, which soon asks only twice a minute.
 UNTIL_IDLE = 'while test -n "$(squeue --noheader)"; do sleep 0.3; done'
 
@@ -19,9 +22,8 @@ class Cluster:
 
     def attempt(self, script, timeout=150):
         """Run a shell script on the login host."""
-        return run(
-            ["bash", TESTBED, self.state, "run", "bash", "-ec", script], cwd=self.folder, timeout=timeout
-        )
+        command = ["bash", TESTBED, self.state, "run", "bash", "-ec", script]
+        return run(command, REAL_SLURM, cwd=self.folder, timeout=timeout)
 
     def run(self, script):
         finished = self.attempt(script)

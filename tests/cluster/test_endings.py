@@ -1,12 +1,13 @@
 """Endings that need a real scheduler or a real network."""
 
-import json
+import os
 import shlex
-import sys
+from functools import partial
 
 import pytest
 
-from tests.ending.job import SCENARIO, take_history
+from tests.ending.job import scenario_command, take_history
+from tests.support.actions import boom, carry_on, hold_gil, idle, kill, wait_for, wait_for_agreed_stop
 
 pytestmark = pytest.mark.cluster
 
@@ -14,11 +15,11 @@ TRAINING = "until test -e history.1; do sleep 0.1; done"
 
 
 def scenario(**plan):
-    return shlex.join([sys.executable, str(SCENARIO), json.dumps(plan)])
+    return shlex.join(scenario_command(**plan))
 
 
 def test_a_killed_rank_0_ends_the_step(cluster):
-    command = scenario(at={"step2": {"0": "wait_for('step2.1'); kill()", "1": "hold_gil()"}})
+    command = scenario(at={"step2": {"0": [partial(wait_for, "step2.1"), kill], "1": hold_gil}})
     finished = cluster.attempt(f"srun -N2 -n2 {command}")
     assert finished.status != 0
     assert "[rank 1] lightning-distinit: ending the job: rank 0 on node01" in finished.output
@@ -28,14 +29,14 @@ def test_a_killed_rank_0_ends_the_step(cluster):
     "launcher", ["mpirun.openmpi --allow-run-as-root -H node01,node02", "mpiexec.mpich -launcher fork"]
 )
 def test_a_failure_under_mpi(cluster, launcher):
-    finished = cluster.attempt(f"{launcher} -n 2 {scenario(at={'step2': {'1': 'boom()', '0': 'idle()'}})}")
+    finished = cluster.attempt(f"{launcher} -n 2 {scenario(at={'step2': {'1': boom, '0': idle}})}")
     assert finished.status != 0
     assert "[rank 0] lightning-distinit: ending the job: rank 1 on" in finished.output
 
 
 def test_the_job_survives_a_short_outage_and_ends_when_a_link_stays_down(cluster, tmp_path):
     # Each rank writes its own output and status: srun's own connection to node02 goes down too.
-    at = {"step1": {"all": "wait_for('restored')"}, "step3": {"0": "hold_gil()", "1": "pass"}}
+    at = {"step1": {"all": partial(wait_for, "restored")}, "step3": {"0": hold_gil, "1": carry_on}}
     command = scenario(at=at, strategy={"stall_timeout": 500})
     rank = f"{command} >out.$SLURM_PROCID 2>&1; echo $? >status.$SLURM_PROCID"
     cluster.run(
@@ -66,12 +67,17 @@ def test_scancel_leaves_a_checkpoint(cluster, tmp_path):
     assert "saved stop.ckpt" in finished.output
 
 
+def wait_for_the_signal_in_the_first_attempt():
+    if "SLURM_RESTART_COUNT" not in os.environ:
+        wait_for_agreed_stop()
+
+
 def test_an_array_task_requeues_itself_alone_and_resumes_despite_an_older_ckpt_path(cluster, tmp_path):
     # Task 0 only waits, to show that it is left alone. Task 1 takes the signal in its second epoch.
     cluster.run(f"srun -N1 -n2 {scenario(callback='every_epoch', trainer={'max_epochs': 1})}")
     take_history(tmp_path)
-    wait = "'SLURM_RESTART_COUNT' in os.environ or wait_for('signalled') or time.sleep(1)"
-    command = scenario(ckpt_path="epoch.ckpt", trainer={"max_epochs": 3}, at={"step8": {"all": wait}})
+    at = {"step8": {"all": wait_for_the_signal_in_the_first_attempt}}
+    command = scenario(ckpt_path="epoch.ckpt", trainer={"max_epochs": 3}, at=at)
     script = f"""
         echo $SLURM_ARRAY_TASK_ID >>starts
         if test $SLURM_ARRAY_TASK_ID = 1; then srun {command}; else
@@ -83,7 +89,6 @@ def test_an_array_task_requeues_itself_alone_and_resumes_despite_an_older_ckpt_p
         job=$(sbatch --parsable -J bash --array=0-1 -N1 -n2 --requeue --wrap {shlex.quote(script)})
         until test -e mark.step8.0 -a -e mark.step8.1; do sleep 0.1; done
         scancel --signal=USR1 ${{job}}_1
-        touch mark.signalled
         until test "$(squeue --noheader --jobs=${{job}}_1 --format=%T)" = PENDING; do sleep 0.3; done
         sleep 3
         scontrol update job=${{job}}_1 StartTime=now

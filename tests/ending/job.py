@@ -1,19 +1,23 @@
-"""Starts ``scenario.py`` under one of the three kinds of launch, and watches all its processes."""
+"""Starts a ``Scenario`` or another script under one of several launchers, and watches all its processes."""
 
 import json
 import os
 import sys
 import time
 from contextlib import suppress
-from pathlib import Path
 
 import psutil
 
 from tests.support.forked import slurm_ranks
 from tests.support.processes import carrying
+from tests.support.scripts import python
+from tests.support.zygote import without_python
 
-SCENARIO = Path(__file__).with_name("scenario.py")
-TORCHRUN = Path(__file__).with_name("torchrun.py")
+
+def scenario_command(**plan):
+    from tests.ending.scenario import Scenario, run  # Here, so that only a test that trains loads Lightning.
+
+    return python(run, Scenario(**plan))
 
 
 def nccl_on_one_gpu(rank):
@@ -24,9 +28,10 @@ def nccl_on_one_gpu(rank):
 
 class Job:
     def __init__(self, zygote, folder, ranks=2, launcher="srun", env=None, torchrun=(), command=None, **plan):
-        """``plan`` is for the scenario, unless a ``command`` takes its place. All ranks share one output.
+        """``plan`` has the fields of a ``Scenario``, unless a ``command`` takes its place.
 
-        ``launcher`` may be each rank's variables, and ``ranks`` the number on each node.
+        ``launcher`` may be each rank's variables, and ``ranks`` the number on each node. All ranks share
+        one output.
         """
         self._zygote, self.folder = zygote, folder
         for stale in (*folder.glob("mark.*"), folder / "output"):
@@ -46,11 +51,11 @@ class Job:
                 **plan.get("trainer", {}),
             }
         elif launcher == "torchrun":
-            prefix = [TORCHRUN, "--standalone", f"--nproc-per-node={ranks}", *torchrun]
+            prefix = ["-m", "torch.distributed.run", "--standalone", f"--nproc-per-node={ranks}", *torchrun]
         else:
             plan["trainer"] = {"devices": ranks, **plan.get("trainer", {})}
             plan["strategy"] = {"start_method": launcher, **plan.get("strategy", {})}
-        command = [*prefix, *(command or [SCENARIO, json.dumps(plan)])]
+        command = [*prefix, *without_python(command or scenario_command(**plan))]
         self.pids = [
             zygote.start(command, one | (env or {}), folder / "output", folder) for one in environments
         ]
@@ -71,6 +76,12 @@ class Job:
     def wait_for_history(self):
         """Until every rank is training."""
         self._wait(lambda: (self.folder / "history.1").exists(), 90, "no step was taken")
+
+    def wait_for_output(self, text):
+        self._wait(lambda: text in self.output, 60, f"{text!r} was not printed")
+
+    def wait_for_exit(self, rank):
+        self._wait(lambda: self.pids[rank] in self._zygote.statuses, 60, f"rank {rank} is still running")
 
     def pause(self, seconds):
         time.sleep(seconds)

@@ -1,93 +1,126 @@
-"""A training script that goes wrong as its argument, a JSON plan, tells it to.
+"""A training script that goes wrong as a test tells it to. The ``start`` fixture takes its fields:
 
-``at`` maps a place to {rank: action}, where the rank may be "all" or "others" (those not named). An action is
-Python code, run once, with this file's names. Each action leaves the file mark.PLACE.RANK before it runs.
+    start(at={"step2": {"0": idle, "1": [partial(wait_for, "step2.0"), boom]}})
+
+An action is a function that takes no argument, or a list of them. It comes from ``tests.support.actions`` or
+from the top level of the test's own module, which the ranks then import.
 """
 
-import ctypes
 import json
 import os
-import signal
-import sys
-import threading
 import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
 from datetime import timedelta
 from pathlib import Path
 
 import torch
-import torch.distributed as dist
 from lightning.pytorch import LightningModule, seed_everything
 from lightning.pytorch.callbacks import ModelCheckpoint, OnExceptionCheckpoint
 from lightning.pytorch.loggers import CSVLogger
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, WeightedRandomSampler
 
-if __name__ in ("__main__", "__mp_main__"):
-    sys.path[0] = str(Path(__file__).resolve().parents[2])
-    from tests.support.model import make_trainer
+from tests.support.actions import idle, mark
+from tests.support.model import make_trainer
 
-    PLAN = json.loads(sys.argv[1])
-
-LONG = 600
-done = set()
-
-
-def mark(name):
-    Path(f".{os.getpid()}").write_text(str(os.getpid()))
-    Path(f".{os.getpid()}").replace(f"mark.{name}")
-
-
-def reach(place, **names):
-    rank, actions = os.environ.get("RANK", "0"), PLAN.get("at", {}).get(place, {})
-    action = actions.get(rank, actions.get("all", actions.get("others")))
-    if action is not None and place not in done:
-        done.add(place)
-        mark(f"{place}.{rank}")
-        exec(action, globals(), names)
+CALLBACKS = {
+    "OnExceptionCheckpoint": lambda: OnExceptionCheckpoint("."),
+    "save_on_exception": lambda: ModelCheckpoint(
+        ".", "on_exception", save_on_exception=True, every_n_epochs=99
+    ),
+    "every_epoch": lambda: ModelCheckpoint(".", "epoch"),
+    "every_4_steps": lambda: ModelCheckpoint(".", "steps", every_n_train_steps=4),
+}
+_trainer = None
 
 
-def wait_for(name):
-    while not Path(f"mark.{name}").exists():
-        time.sleep(0.01)
+def current_trainer():
+    """For actions: the Trainer that last began to run a ``Model``. It lives until the script exits."""
+    return _trainer
 
 
-def idle():
-    time.sleep(LONG)
+def fit_once(scenario, trainer):
+    trainer.fit(Model(scenario), ckpt_path=scenario.ckpt_path)
 
 
-def hold_gil(seconds=LONG):
-    libc, end = ctypes.PyDLL(None), time.monotonic() + seconds
-    signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())  # Other threads still take them.
-    libc.usleep(int((end - time.monotonic()) * 1e6))
-    signal.pthread_sigmask(signal.SIG_SETMASK, [])
+@dataclass
+class Scenario:
+    at: dict = field(default_factory=dict)
+    """{place: {rank: action}}, where the rank is a digit, "all" or "others" (those not named).
+
+    The places are before, setup, stepN, backward, validationN, testN, on_train_end and after. A rank leaves
+    the file mark.PLACE.RANK and runs its action when it first gets there. Its last line leaves mark.end.RANK.
+    """
+    first: Callable | list = field(default_factory=list)
+    """An action that every rank runs before it makes its Trainer."""
+    main: Callable = fit_once
+    """What the script does between the places before and after. It is given this scenario and a Trainer."""
+    seed: int = 0
+    ckpt_path: str | None = None
+
+    trainer: dict = field(default_factory=dict)
+    strategy: dict = field(default_factory=dict)
+    """Arguments for our strategy, with ``timeout`` and ``stall_timeout`` in seconds."""
+    stock: str | None = None
+    """The name of a stock strategy to use in place of ours."""
+    callback: str | None = None
+    """A name in ``CALLBACKS``."""
+    logger: bool = False
+
+    step_seconds: float = 0
+    save_seconds: float = 0
+
+    samples: int = 24
+    validation_samples: int = 12
+    batch_size: int = 2
+    loader: dict = field(default_factory=dict)
+    """More arguments for the training DataLoader."""
+    stuck_from: int | None = None
+    """The number of samples that a process reads before its reads hang."""
+    stateful: bool = False
+    own_sampler: bool = False
+    own_batch_sampler: bool = False
+    uneven_validation: bool = False
+
+    reached: set = field(default_factory=set, init=False)
+
+    def reach(self, place):
+        rank, actions = os.environ.get("RANK", "0"), self.at.get(place, {})
+        action = actions.get(rank, actions.get("all", actions.get("others")))
+        if action is not None and place not in self.reached:
+            self.reached.add(place)
+            mark(f"{place}.{rank}")
+            perform(action)
+
+    def new_trainer(self):
+        strategy = dict(self.strategy)
+        for name in strategy.keys() & {"stall_timeout", "timeout"}:
+            strategy[name] = timedelta(seconds=strategy[name])
+        arguments = {"limit_val_batches": 1.0, "num_sanity_val_steps": 0, "max_epochs": 2}
+        if self.callback:
+            arguments |= {"callbacks": [CALLBACKS[self.callback]()], "enable_checkpointing": True}
+        if self.logger:
+            arguments |= {"logger": CSVLogger(".", flush_logs_every_n_steps=1000), "log_every_n_steps": 1}
+        return make_trainer(self.stock or strategy, **(arguments | self.trainer))
 
 
-def boom():
-    raise ValueError("the user's own bug")
+def perform(action):
+    if callable(action):
+        action()
+    else:
+        for part in action:
+            perform(part)
 
 
-def segfault():
-    ctypes.string_at(0)
-
-
-def kill(number=signal.SIGKILL):
-    os.kill(os.getpid(), number)
-
-
-def linger():
-    threading.Thread(target=idle).start()
-
-
-def kill_a_worker():
-    import multiprocessing
-
-    multiprocessing.active_children()[0].kill()
-    idle()
-
-
-def ask_to_stop(number=signal.SIGTERM):
-    """Signal this rank, and give the ranks time to agree, so that they stop at the next boundary."""
-    kill(number)
-    time.sleep(0.6)
+def run(scenario):
+    seed_everything(scenario.seed, verbose=False)
+    perform(scenario.first)
+    trainer = scenario.new_trainer()
+    scenario.reach("before")
+    scenario.main(scenario, trainer)
+    scenario.reach("after")
+    mark(f"end.{os.environ.get('RANK', 0)}")
+    return trainer
 
 
 class Samples(torch.utils.data.Dataset):
@@ -127,8 +160,9 @@ class Stateful:
 
 
 class Model(LightningModule):
-    def __init__(self):
+    def __init__(self, scenario):
         super().__init__()
+        self.scenario = scenario
         self.layer = torch.nn.Linear(1, 1)
 
     def note(self, kind, value):
@@ -136,42 +170,46 @@ class Model(LightningModule):
             print(json.dumps([kind, value]), file=file)
 
     def setup(self, stage):
-        reach("setup", self=self)
+        global _trainer
+        _trainer = self.trainer
+        self.scenario.reach("setup")
 
     def train_dataloader(self):
-        if PLAN.get("stateful"):
+        if self.scenario.stateful:
             return Stateful(self.global_rank)
-        samples = Samples(PLAN.get("samples", 24), PLAN.get("stuck_from"))
+        samples = Samples(self.scenario.samples, self.scenario.stuck_from)
         order = (
-            {"sampler": WeightedRandomSampler([1] * 24, 24)} if PLAN.get("own_sampler") else {"shuffle": True}
+            {"sampler": WeightedRandomSampler([1] * 24, 24)}
+            if self.scenario.own_sampler
+            else {"shuffle": True}
         )
-        if PLAN.get("own_batch_sampler"):
+        if self.scenario.own_batch_sampler:
             return DataLoader(samples, batch_sampler=BatchSampler(DistributedSampler(samples), 2, False))
-        return DataLoader(samples, batch_size=PLAN.get("batch_size", 2), **order, **PLAN.get("loader", {}))
+        return DataLoader(samples, batch_size=self.scenario.batch_size, **order, **self.scenario.loader)
 
     def val_dataloader(self):
-        if PLAN.get("uneven_validation"):
+        if self.scenario.uneven_validation:
             return (torch.ones(1) for _ in range(3 + 9 * self.global_rank))
-        return DataLoader(Samples(PLAN.get("validation_samples", 12)), batch_size=2)
+        return DataLoader(Samples(self.scenario.validation_samples), batch_size=2)
 
     test_dataloader = val_dataloader
 
     def training_step(self, batch, index):
-        reach(f"step{self.trainer.fit_loop.epoch_loop.total_batch_idx}", self=self)
-        time.sleep(PLAN.get("step_seconds", 0))
+        self.scenario.reach(f"step{self.trainer.fit_loop.epoch_loop.total_batch_idx}")
+        time.sleep(self.scenario.step_seconds)
         self.note("train", batch.tolist())
         loss = self.layer(batch.float().unsqueeze(1) / 200).sub(1).square().mean()
         self.log("loss", loss)
-        loss.register_hook(lambda _: reach("backward", self=self))
+        loss.register_hook(lambda _: self.scenario.reach("backward"))
         return loss
 
     def validation_step(self, batch, index):
-        reach(f"validation{index}", self=self)
-        time.sleep(PLAN.get("step_seconds", 0))
+        self.scenario.reach(f"validation{index}")
+        time.sleep(self.scenario.step_seconds)
         self.log("total", batch.float().sum(), reduce_fx="sum", sync_dist=True)
 
     def test_step(self, batch, index):
-        reach(f"test{index}", self=self)
+        self.scenario.reach(f"test{index}")
 
     def on_validation_end(self):
         if not self.trainer.sanity_checking:
@@ -179,11 +217,11 @@ class Model(LightningModule):
 
     def on_train_end(self):
         self.note("weights", [parameter.item() for parameter in self.parameters()])
-        reach("on_train_end", self=self)
+        self.scenario.reach("on_train_end")
 
     def on_save_checkpoint(self, checkpoint):
-        if PLAN.get("save_seconds"):
-            checkpoint["slow"] = SlowToSave()
+        if self.scenario.save_seconds:
+            checkpoint["slow"] = SlowToSave(self.scenario.save_seconds)
 
     def configure_optimizers(self):
         optimizer = torch.optim.SGD(self.parameters(), 0.1, momentum=0.9)
@@ -196,40 +234,10 @@ class Model(LightningModule):
 
 
 class SlowToSave:
+    def __init__(self, seconds):
+        self.seconds = seconds
+
     def __reduce__(self):
         mark("saving")
-        time.sleep(PLAN["save_seconds"])
+        time.sleep(self.seconds)
         return (set, ())
-
-
-def new_trainer():
-    strategy = dict(PLAN.get("strategy", {}))
-    for name in ("stall_timeout", "timeout"):
-        if name in strategy:
-            strategy[name] = timedelta(seconds=strategy[name])
-    callbacks = {
-        "OnExceptionCheckpoint": lambda: OnExceptionCheckpoint("."),
-        "save_on_exception": lambda: ModelCheckpoint(
-            ".", "on_exception", save_on_exception=True, every_n_epochs=99
-        ),
-        "every_epoch": lambda: ModelCheckpoint(".", "epoch"),
-        "every_4_steps": lambda: ModelCheckpoint(".", "steps", every_n_train_steps=4),
-    }
-    arguments = {"limit_val_batches": 1.0, "num_sanity_val_steps": 0, "max_epochs": 2}
-    if "callback" in PLAN:
-        arguments |= {"callbacks": [callbacks[PLAN["callback"]]()], "enable_checkpointing": True}
-    if PLAN.get("logger"):
-        arguments |= {"logger": CSVLogger(".", flush_logs_every_n_steps=1000), "log_every_n_steps": 1}
-    return make_trainer(PLAN.get("stock") or strategy, **(arguments | PLAN.get("trainer", {})))
-
-
-if __name__ == "__main__":
-    seed_everything(PLAN.get("seed", 0), verbose=False)
-    exec(PLAN.get("first", ""))
-    trainer = new_trainer()
-    reach("before")
-    exec(PLAN.get("main", "trainer.fit(Model(), ckpt_path=PLAN.get('ckpt_path'))"))
-    reach("after")
-    mark(f"end.{os.environ.get('RANK', 0)}")
-
-__all__ = ["dist"]  # For actions.

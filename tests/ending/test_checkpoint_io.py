@@ -8,6 +8,7 @@ import torch
 from lightning.pytorch.plugins import AsyncCheckpointIO, TorchCheckpointIO
 
 from lightning_distinit import AffinityDDPStrategy
+from tests.support.actions import ask_to_stop
 from tests.support.forked import attempt, values
 
 
@@ -35,7 +36,7 @@ def test_a_full_disk_leaves_the_previous_checkpoint_and_nothing_else(tmp_path, i
 def test_a_kill_in_mid_write_leaves_the_previous_checkpoint_and_its_litter_is_cleared(start, tmp_path):
     save({"step": 1}, tmp_path / "stop.ckpt")
     plan = {"strategy": {"preemption_checkpoint": "stop.ckpt"}, "save_seconds": 600}
-    job = start(**plan, env={"TMPDIR": "/dev/shm"}, at={"step1": {"0": "ask_to_stop()"}})
+    job = start(**plan, env={"TMPDIR": "/dev/shm"}, at={"step1": {"0": ask_to_stop}})
     job.signal(signal.SIGKILL, job.wait_for("saving"))
     assert 0 not in job.finish()
     assert torch.load(tmp_path / "stop.ckpt") == {"step": 1}

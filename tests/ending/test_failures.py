@@ -3,19 +3,39 @@
 import os
 import re
 import signal
+import subprocess
+from functools import partial
 
 import pytest
+from lightning.pytorch.callbacks import OnExceptionCheckpoint
+
+from tests.ending.scenario import Model
+from tests.support.actions import (
+    barrier,
+    boom,
+    carry_on,
+    hold_gil,
+    idle,
+    kill,
+    kill_a_worker,
+    linger,
+    os_exit,
+    segfault,
+    sleep,
+    sys_exit,
+    wait_for,
+)
 
 BUG = "raised ValueError: the user's own bug"
 HOW = {
-    "exception": ("boom()", BUG),
-    "sys.exit": ("sys.exit(3)", "exited with status 3"),
-    "os._exit": ("os._exit(4)", "exited with status 4"),
-    "SIGKILL": ("kill()", ".*SIGKILL"),
-    "segfault": ("segfault()", ".*Segmentation fault"),
-    "thread": ("linger(); boom()", BUG),
+    "exception": (boom, BUG),
+    "sys.exit": (partial(sys_exit, 3), "exited with status 3"),
+    "os._exit": (partial(os_exit, 4), "exited with status 4"),
+    "SIGKILL": (kill, ".*SIGKILL"),
+    "segfault": (segfault, ".*Segmentation fault"),
+    "thread": ([linger, boom], BUG),
 }
-PEERS = {"collective": None, "asleep": "idle()", "GIL": "hold_gil()"}
+PEERS = {"collective": None, "asleep": idle, "GIL": hold_gil}
 PLACES = ["setup", "step2", "backward", "validation1", "on_train_end", "after"]
 
 
@@ -31,8 +51,13 @@ def matrix():
 
 def at(place, rank, action, peers):
     """Peers that are to wait in a collective need one after them."""
-    peer = PEERS[peers] or ("dist.barrier()" if place in ("on_train_end", "after") else "pass")
-    return {place: {str(rank): f"wait_for('{place}.{1 - rank}'); time.sleep(0.2); {action}", "others": peer}}
+    peer = PEERS[peers] or (barrier if place in ("on_train_end", "after") else carry_on)
+    once_the_peer_waits = [partial(wait_for, f"{place}.{1 - rank}"), partial(sleep, 0.2)]
+    return {place: {str(rank): [once_the_peer_waits, action], "others": peer}}
+
+
+def fail_after_rank_0s_last_line(seconds):
+    return [partial(wait_for, "end.0"), partial(sleep, seconds), boom]
 
 
 def assert_all_name(job, ranks, culprit, cause):
@@ -77,19 +102,19 @@ def test_under_other_launchers(start, launcher, how, place, rank, peers):
 
 
 def test_lightnings_first_rank_does_not_report_success_before_the_others_have_finished(start):
-    job = start(launcher="popen", at={"after": {"1": "wait_for('end.0'); time.sleep(2); boom()"}})
+    job = start(launcher="popen", at={"after": {"1": fail_after_rank_0s_last_line(2)}})
     assert job.finish() != [0], job.output
 
 
 @pytest.mark.slow
 def test_the_others_are_still_guarded_after_rank_0_has_left(start):
-    job = start(3, at={"after": {"1": "wait_for('end.0'); time.sleep(3); boom()", "2": "idle()"}})
+    job = start(3, at={"after": {"1": fail_after_rank_0s_last_line(3), "2": idle}})
     assert job.finish() == [0, 1, 1], job.output
     assert_all_name(job, [2], 1, BUG)
 
 
 def test_an_error_on_all_ranks_is_shown_once(start):
-    job = start(3, at={"step2": {"all": "boom()"}})
+    job = start(3, at={"step2": {"all": boom}})
     assert job.finish() == [1, 1, 1]
     assert job.output.count("Traceback") == 1, job.output
     assert job.output.count(BUG) == 3
@@ -100,25 +125,50 @@ def test_an_error_on_all_ranks_is_shown_once(start):
 )
 @pytest.mark.parametrize("rank", [0, pytest.param(1, marks=pytest.mark.slow)])
 def test_a_callback_that_saves_hides_no_error_and_saves_nothing_broken(start, tmp_path, callback, rank):
-    job = start(callback=callback, at=at("step2", rank, "boom()", "collective"))
+    job = start(callback=callback, at=at("step2", rank, boom, "collective"))
     assert job.finish() == [1, 1], job.output
     assert_all_name(job, [0, 1], rank, BUG)
     assert (tmp_path / "on_exception.ckpt").exists() == (rank == 0)
 
 
+def wait_in_a_collective(scenario):
+    barrier()
+
+
+def exit_with_a_thread_alive(scenario):
+    linger()
+    sys_exit(1)
+
+
+def fit_again(scenario):
+    scenario.new_trainer().fit(Model(scenario))
+
+
+def fit_and_catch(scenario, trainer, then):
+    try:
+        trainer.fit(Model(scenario))
+    except ValueError:
+        then(scenario)
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize("then", ["dist.barrier()", "linger(); sys.exit(1)", "new_trainer().fit(Model())"])
+@pytest.mark.parametrize("then", [wait_in_a_collective, exit_with_a_thread_alive, fit_again])
 def test_an_exception_that_is_caught_while_a_peer_waits_for_ever(start, then):
-    main = f"try: trainer.fit(Model())\nexcept ValueError: {then}"
-    job = start(main=main, at=at("step2", 1, "boom()", "collective"))
+    main = partial(fit_and_catch, then=then)
+    job = start(main=main, at=at("step2", 1, boom, "collective"))
     assert 0 not in job.finish(), job.output
     assert BUG in job.output
 
 
+def make_the_handler_block():
+    OnExceptionCheckpoint.on_exception = lambda *_: barrier()
+
+
 @pytest.mark.slow
 def test_a_handler_that_blocks_in_its_own_collective_hides_no_error(start):
-    first = "OnExceptionCheckpoint.on_exception = lambda *_: dist.barrier()"
-    job = start(first=first, callback="OnExceptionCheckpoint", at=at("step2", 1, "boom()", "asleep"))
+    job = start(
+        first=make_the_handler_block, callback="OnExceptionCheckpoint", at=at("step2", 1, boom, "asleep")
+    )
     assert job.finish() == [1, 1], job.output
     assert_all_name(job, [0, 1], 1, BUG)
     assert job.output.count("in boom") == 1
@@ -127,9 +177,9 @@ def test_a_handler_that_blocks_in_its_own_collective_hides_no_error(start):
 @pytest.mark.parametrize(
     ("action", "cause"),
     [
-        ("kill()", ".*SIGKILL"),
-        pytest.param("kill_a_worker()", "raised RuntimeError: DataLoader worker", marks=pytest.mark.slow),
-        pytest.param("boom()", BUG, marks=pytest.mark.slow),
+        (kill, ".*SIGKILL"),
+        pytest.param(kill_a_worker, "raised RuntimeError: DataLoader worker", marks=pytest.mark.slow),
+        pytest.param(boom, BUG, marks=pytest.mark.slow),
     ],
 )
 def test_loader_workers_that_are_stuck_in_a_read_end_too(start, action, cause):
@@ -138,10 +188,13 @@ def test_loader_workers_that_are_stuck_in_a_read_end_too(start, action, cause):
     assert_all_name(job, [0], 1, cause)
 
 
+def start_a_helper():
+    subprocess.Popen(["sleep", "600"])
+
+
 @pytest.mark.slow
 def test_a_ranks_other_helpers_end_too(start):
-    helper = "import subprocess; subprocess.Popen(['sleep', '600'])"
-    job = start(at={"setup": {"all": helper}, **at("validation1", 0, "kill()", "asleep")})
+    job = start(at={"setup": {"all": start_a_helper}, **at("validation1", 0, kill, "asleep")})
     assert 0 not in job.finish()
 
 
@@ -154,7 +207,7 @@ def test_a_ranks_other_helpers_end_too(start):
     ],
 )
 def test_ctrl_c(start, times, peers):
-    job = start(at=at("step2", 1, "hold_gil()" if peers == "GIL" else "idle()", peers))
+    job = start(at=at("step2", 1, hold_gil if peers == "GIL" else idle, peers))
     job.wait_for("step2.0", "step2.1")
     job.pause(0.5)
     for _ in range(times):
@@ -168,7 +221,7 @@ def test_ctrl_c(start, times, peers):
 @pytest.mark.slow
 @pytest.mark.parametrize("peers", ["asleep", "GIL"])
 def test_sigterm_ends_ranks_that_reach_no_boundary(start, peers):
-    job = start(at={"step2": {"0": PEERS[peers], "1": "pass"}})
+    job = start(at={"step2": {"0": PEERS[peers], "1": carry_on}})
     _, second = job.wait_for("step2.0", "step2.1")
     job.pause(0.5)
     job.signal(signal.SIGTERM, [second])
@@ -177,29 +230,30 @@ def test_sigterm_ends_ranks_that_reach_no_boundary(start, peers):
 
 
 def test_a_survivors_logger_is_flushed(start, tmp_path):
-    job = start(logger=True, at=at("step3", 1, "kill()", "asleep"))
+    job = start(logger=True, at=at("step3", 1, kill, "asleep"))
     job.finish()
     assert len((tmp_path / "lightning_logs/version_0/metrics.csv").read_text().splitlines()) == 1 + 3
 
 
 @pytest.mark.parametrize(
-    ("rank", "action", "function"),
+    ("rank", "action", "frame"),
     [
-        (1, "idle()", "idle"),
-        pytest.param(0, "hold_gil()", "hold_gil", marks=pytest.mark.slow),
-        pytest.param(0, "kill(signal.SIGSTOP); idle()", "reach", marks=pytest.mark.slow),
+        (1, idle, ("actions", "idle")),
+        pytest.param(0, hold_gil, ("actions", "hold_gil"), marks=pytest.mark.slow),
+        pytest.param(0, [partial(kill, signal.SIGSTOP), idle], ("scenario", "reach"), marks=pytest.mark.slow),
     ],
 )
-def test_a_stall_names_the_rank_that_fell_behind(start, rank, action, function):
+def test_a_stall_names_the_rank_that_fell_behind(start, rank, action, frame):
     job = start(3, strategy={"stall_timeout": 3}, at={"step2": {str(rank): action}})
     assert 0 not in job.finish()
     assert_all_name(job, [0, 1, 2], rank, "fell behind.* 3 s")
-    assert re.search(rf'scenario.py", line \d+ in {function}', job.output), job.output
+    file, function = frame
+    assert re.search(rf'{file}.py", line \d+ in {function}', job.output), job.output
 
 
 @pytest.mark.slow
 def test_the_guard_can_be_switched_off(start):
-    job = start(strategy={"failure_guard": False}, at={"step2": {"1": "boom()", "0": "wait_for('go')"}})
+    job = start(strategy={"failure_guard": False}, at={"step2": {"1": boom, "0": partial(wait_for, "go")}})
     job.wait_for("step2.0", "step2.1")
     assert len(job.processes()) <= 2
     (job.folder / "mark.go").touch()

@@ -4,15 +4,20 @@ import os
 import re
 import signal
 import time
+from functools import partial
 
 import pytest
 import torch
+from lightning.pytorch.utilities.exceptions import SIGTERMException
 
 from tests.ending.job import take_history
+from tests.ending.scenario import Model, current_trainer
+from tests.support.actions import ask_to_stop, boom, kill, linger, mark, sleep, wait_for, wait_for_agreed_stop
 
 slow = pytest.mark.slow
 SAVE = {"preemption_checkpoint": "stop.ckpt"}
 ENDLESS = {"trainer": {"max_epochs": 10_000}, "step_seconds": 0.01}
+ask_to_requeue = partial(ask_to_stop, signal.SIGUSR1)
 
 
 def stopped_at(job, ranks=2):
@@ -47,7 +52,7 @@ def test_resuming_loses_and_repeats_nothing(start, tmp_path, places, plan):
     undisturbed = take_history(tmp_path)
     resume = {}
     for place in places:
-        job = start(**plan, **resume, at={place: {"1": "ask_to_stop()"}})
+        job = start(**plan, **resume, at={place: {"1": ask_to_stop}})
         assert job.finish() == [143, 143], job.output
         assert torch.load(tmp_path / "stop.ckpt", weights_only=True)["global_step"] == stopped_at(job)
         resume = {"ckpt_path": "stop.ckpt"}
@@ -63,7 +68,7 @@ def test_resuming_from_a_periodic_checkpoint_goes_on_with_the_unseen_samples(sta
     start(**plan).finish()
     undisturbed = take_history(tmp_path)
     (tmp_path / "steps.ckpt").unlink()
-    start(**plan, at={"step8": {"all": "boom()"}}).finish()
+    start(**plan, at={"step8": {"all": boom}}).finish()
     assert start(**plan, ckpt_path="steps.ckpt").finish() == [0, 0]
     assert take_history(tmp_path) == undisturbed
 
@@ -78,7 +83,7 @@ def test_resuming_from_a_periodic_checkpoint_goes_on_with_the_unseen_samples(sta
     ],
 )
 def test_a_loader_that_cannot_go_on_gets_one_warning(start, plan, later, reason):
-    start(**plan, strategy=SAVE, at={"step2": {"0": "ask_to_stop()"}}).finish()
+    start(**plan, strategy=SAVE, at={"step2": {"0": ask_to_stop}}).finish()
     job = start(**plan, **later, strategy=SAVE, ckpt_path="stop.ckpt")
     assert job.finish() == [0, 0]
     assert job.output.count(reason) == 1
@@ -118,18 +123,19 @@ def test_sigterm_from_outside(start, tmp_path, launcher, whom, loader):
 
 @slow
 def test_a_slow_write_outlasts_the_deadline_and_further_signals(start, tmp_path):
-    job = start(
-        strategy=SAVE, save_seconds=11, loader={"num_workers": 1}, at={"step2": {"0": "ask_to_stop()"}}
-    )
+    job = start(strategy=SAVE, save_seconds=11, loader={"num_workers": 1}, at={"step2": {"0": ask_to_stop}})
     job.wait_for("saving")
     job.signal(signal.SIGTERM)
     assert job.finish() == [143, 143], job.output
     assert torch.load(tmp_path / "stop.ckpt", weights_only=False)["global_step"] == 3
 
 
+def handle_sigterm():
+    signal.signal(signal.SIGTERM, lambda *_: mark("handled"))
+
+
 def test_without_the_option_on_exception_still_saves_and_the_users_handler_runs(start, tmp_path):
-    first = "signal.signal(signal.SIGTERM, lambda *_: mark('handled'))"
-    job = start(first=first, callback="OnExceptionCheckpoint", at={"step2": {"1": "ask_to_stop()"}})
+    job = start(first=handle_sigterm, callback="OnExceptionCheckpoint", at={"step2": {"1": ask_to_stop}})
     assert job.finish() == [143, 143], job.output
     assert (
         torch.load(tmp_path / "on_exception.ckpt", weights_only=True)["global_step"] == stopped_at(job) == 3
@@ -137,65 +143,72 @@ def test_without_the_option_on_exception_still_saves_and_the_users_handler_runs(
     assert job.has("handled")
 
 
+def catch_the_stop_and_test(scenario, trainer):
+    try:
+        trainer.fit(Model(scenario))
+    except SIGTERMException:
+        assert trainer.received_sigterm
+    linger()
+    scenario.new_trainer().test(Model(scenario))
+
+
 @slow
 def test_a_stop_can_be_caught_and_another_can_follow(start):
-    main = """
-from lightning.pytorch.utilities.exceptions import SIGTERMException
-try:
-    trainer.fit(Model())
-except SIGTERMException:
-    assert trainer.received_sigterm
-linger()
-new_trainer().test(Model())
-"""
-    job = start(
-        main=main,
-        at={
-            "step2": {"0": "ask_to_stop()"},
-            "test0": {"1": "time.sleep(1); ask_to_stop()", "0": "time.sleep(2)"},
-        },
-    )
+    # A signal that comes before the coordinator has seen the new run counts as part of the first stop.
+    once_both_test = [partial(wait_for, "test0.0"), partial(sleep, 1)]
+    at = {
+        "step2": {"0": ask_to_stop},
+        "test0": {"0": wait_for_agreed_stop, "1": [once_both_test, ask_to_stop]},
+    }
+    job = start(main=catch_the_stop_and_test, at=at)
     assert job.finish() == [143, 143], job.output
     assert job.output.count("stopping at step") == 4
 
 
 @slow
 def test_validation_of_unknown_and_uneven_length_is_finished_first(start):
-    job = start(strategy=SAVE, uneven_validation=True, at={"validation5": {"1": "ask_to_stop()"}})
+    job = start(strategy=SAVE, uneven_validation=True, at={"validation5": {"1": ask_to_stop}})
     assert job.finish() == [143, 143], job.output
     assert stopped_at(job) == 6
 
 
 @slow
 def test_steps_that_take_longer_than_the_deadline_are_waited_for(start):
-    job = start(step_seconds=6, at={"step1": {"0": "kill(signal.SIGTERM)"}})
+    job = start(step_seconds=6, at={"step1": {"0": partial(kill, signal.SIGTERM)}})
     assert job.finish() == [143, 143], job.output
     assert stopped_at(job) == 2
 
 
+def stop_early():
+    current_trainer().should_stop = True
+
+
 @slow
 def test_a_decision_to_stop_early_survives(start, tmp_path):
-    job = start(strategy=SAVE, at={"step2": {"all": "self.trainer.should_stop = True; ask_to_stop()"}})
+    job = start(strategy=SAVE, at={"step2": {"all": [stop_early, ask_to_stop]}})
     assert job.finish() == [143, 143], job.output
     take_history(tmp_path)
     assert start(strategy=SAVE, ckpt_path="stop.ckpt").finish() == [0, 0]
     assert not [kind for history in take_history(tmp_path) for kind, _ in history if kind == "train"]
 
 
+def fit_with_rate(scenario, trainer, rate):
+    model = Model(scenario)
+    model.hparams.rate = rate
+    trainer.fit(model)
+
+
 @slow
 def test_a_requeued_job_whose_numbers_have_changed_is_warned(start):
-    env, main = (
-        {"PATH": "", "SLURM_JOB_ID": 77, "SLURM_STEP_ID": os.getpid()},
-        "m = Model(); m.hparams.rate = {}; trainer.fit(m)",
-    )
-    start(env=env, main=main.format(1), at={"step1": {"0": "ask_to_stop(signal.SIGUSR1)"}}).finish()
-    job = start(env=env | {"SLURM_RESTART_COUNT": 1}, main=main.format(2))
+    env = {"PATH": "", "SLURM_JOB_ID": 77, "SLURM_STEP_ID": os.getpid()}
+    start(env=env, main=partial(fit_with_rate, rate=1), at={"step1": {"0": ask_to_requeue}}).finish()
+    job = start(env=env | {"SLURM_RESTART_COUNT": 1}, main=partial(fit_with_rate, rate=2))
     assert job.finish() == [0, 0]
     assert job.output.count("rate was 1 and is 2") == 1
 
 
 def test_one_process_alone(start, tmp_path):
-    job = start(1, launcher="popen", strategy=SAVE, at={"step2": {"0": "ask_to_stop()"}})
+    job = start(1, launcher="popen", strategy=SAVE, at={"step2": {"0": ask_to_stop}})
     assert job.finish() == [143]
     assert torch.load(tmp_path / "stop.ckpt", weights_only=True)["global_step"] == stopped_at(job, 1) == 3
 
@@ -209,6 +222,12 @@ def test_slurms_end_time(start, tmp_path, seconds, status):
     assert (tmp_path / "stop.ckpt").exists() == ("time limit" in job.output) == bool(status)
 
 
+def test_the_requeue_signal_runs_scontrol_once(start, tmp_path):
+    job = start(env={"SLURM_JOB_ID": 77, "SLURM_STEP_ID": os.getpid()}, at={"step1": {"1": ask_to_requeue}})
+    assert job.finish() == [143, 143], job.output
+    assert (tmp_path / "scontrol.calls").read_text() == "requeue 77\n"
+
+
 def test_the_requeue_signal_without_scontrol_and_the_next_attempt(start, tmp_path):
     env = {
         "PATH": "",
@@ -219,7 +238,7 @@ def test_the_requeue_signal_without_scontrol_and_the_next_attempt(start, tmp_pat
     }
     start(env=env).finish()
     undisturbed = take_history(tmp_path)
-    job = start(env=env, at={"step3": {"1": "ask_to_stop(signal.SIGUSR1)"}})
+    job = start(env=env, at={"step3": {"1": ask_to_requeue}})
     assert job.finish() == [143, 143]
     assert "Job 77 was not requeued (scontrol is not on the PATH)" in job.output
     (tmp_path / "hpc_ckpt_1.ckpt").write_text("another job's")

@@ -9,6 +9,7 @@ from tests.ending.job import take_history
 from tests.ending.test_failures import BUG, HOW, assert_all_name, at
 from tests.ending.test_healthy import CASES, assert_healthy
 from tests.ending.test_preemption import ENDLESS, SAVE, stopped_at
+from tests.support.actions import ask_to_stop, boom, idle
 
 pytestmark = pytest.mark.gpu
 
@@ -33,8 +34,13 @@ def test_a_failure(start, how, place, rank, peers):
     assert job.output.count("in boom") == (cause == BUG), job.output
 
 
+def raise_with_a_collective_queued():
+    torch.distributed.all_reduce(torch.ones(8, device="cuda"))
+    boom()
+
+
 def test_a_rank_that_raises_with_a_collective_still_queued(start):
-    action = "dist.all_reduce(torch.ones(8, device='cuda')); boom()"
+    action = raise_with_a_collective_queued
     job = start(launcher="nccl", callback="OnExceptionCheckpoint", at=at("step2", 1, action, "asleep"))
     assert 0 not in job.finish(), job.output
     assert_all_name(job, [0], 1, BUG)
@@ -42,13 +48,13 @@ def test_a_rank_that_raises_with_a_collective_still_queued(start):
 
 
 def test_a_stall(start):
-    job = start(launcher="nccl", strategy={"stall_timeout": 15}, at={"step2": {"1": "idle()"}})
+    job = start(launcher="nccl", strategy={"stall_timeout": 15}, at={"step2": {"1": idle}})
     assert 0 not in job.finish()
     assert_all_name(job, [0, 1], 1, "fell behind")
 
 
 def test_the_timeout_ends_a_collective_whose_peer_has_stalled(start):
-    job = start(launcher="nccl", strategy={"timeout": 15}, at={"step2": {"1": "idle()"}})
+    job = start(launcher="nccl", strategy={"timeout": 15}, at={"step2": {"1": idle}})
     assert 0 not in job.finish(150)
     assert "Timeout(ms)=15000" in job.output
 
@@ -64,7 +70,7 @@ def test_sigterm_to_every_process(start, tmp_path):
 def test_resuming_loses_and_repeats_nothing(start, tmp_path):
     assert start(launcher="nccl", strategy=SAVE).finish() == [0, 0]
     undisturbed = take_history(tmp_path)
-    assert start(launcher="nccl", strategy=SAVE, at={"step8": {"1": "ask_to_stop()"}}).finish() == [143, 143]
+    assert start(launcher="nccl", strategy=SAVE, at={"step8": {"1": ask_to_stop}}).finish() == [143, 143]
     assert start(launcher="nccl", strategy=SAVE, ckpt_path="stop.ckpt").finish() == [0, 0]
     assert take_history(tmp_path) == undisturbed
 

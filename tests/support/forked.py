@@ -13,7 +13,7 @@ from pathlib import Path
 from tests.support.processes import clean_environment, free_port
 
 _context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload(["tests.support.model", "torch._dynamo"])
+_context.set_forkserver_preload(["tests.support.preload"])
 
 
 @dataclass

@@ -5,6 +5,7 @@ As a script, it is the server: it forks for each request on standard input, and 
 
 import json
 import os
+import runpy
 import select
 import signal
 import subprocess
@@ -30,6 +31,30 @@ def _serve():
                 print(json.dumps({"ended": pid, "status": os.waitstatus_to_exitcode(status)}), flush=True)
 
 
+def without_python(command):
+    return command[1:] if command[0] == sys.executable else command
+
+
+class _Child:
+    """The part of ``subprocess.Popen`` that ``run_together`` uses."""
+
+    def __init__(self, pid, statuses):
+        self.pid, self._statuses = pid, statuses
+
+    def wait(self, timeout=30):
+        deadline = time.monotonic() + timeout
+        while self.pid not in self._statuses:
+            if time.monotonic() > deadline:
+                raise subprocess.TimeoutExpired(str(self.pid), timeout)
+            time.sleep(0.01)
+        return self._statuses[self.pid]
+
+    def kill(self):
+        if self.pid not in self._statuses:
+            with suppress(ProcessLookupError):
+                os.kill(self.pid, signal.SIGKILL)
+
+
 class Zygote:
     def __init__(self, environment):
         self._environment = environment
@@ -44,15 +69,19 @@ class Zygote:
         threading.Thread(target=self._read, daemon=True).start()
 
     def start(self, command, env, log, cwd):
-        """Like Popen([python, *command]), in a process group of its own."""
+        """Run ``[python] SCRIPT ...`` or ``[python] -m MODULE ...`` in a process group of its own."""
         count = len(self._started)
         environment = self._environment | {name: str(value) for name, value in env.items()}
-        request = {"argv": list(map(str, command)), "env": environment, "log": str(log), "cwd": str(cwd)}
+        argv = list(map(str, without_python(command)))
+        request = {"argv": argv, "env": environment, "log": str(log), "cwd": str(cwd)}
         print(json.dumps(request), file=self._server.stdin, flush=True)
         while len(self._started) == count:
             assert self._server.poll() is None
             time.sleep(0.005)
         return self._started[-1]
+
+    def popen(self, command, env, log, cwd):
+        return _Child(self.start(command, env, log, cwd), self.statuses)
 
     def close(self):
         self._server.stdin.close()
@@ -68,13 +97,8 @@ class Zygote:
 
 if __name__ == "__main__":
     del sys.path[0]
-    import gc
+    import tests.support.preload  # noqa: F401
 
-    import torch._dynamo  # noqa: F401
-
-    import tests.support.model  # noqa: F401
-
-    gc.freeze()  # Or each child would copy the whole heap to collect it.
     request = _serve()
     os.setpgid(0, 0)
     signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -86,5 +110,11 @@ if __name__ == "__main__":
         os.dup2(os.open(request["log"], os.O_WRONLY | os.O_CREAT | os.O_APPEND), number)
     sys.stdout.reconfigure(line_buffering=True)
     sys.argv = request["argv"]
-    __file__ = sys.argv[0]
-    exec(compile(Path(__file__).read_text(), __file__, "exec"))
+    if sys.argv[0] == "-m":
+        sys.path.insert(0, request["cwd"])
+        del sys.argv[0]
+        runpy.run_module(sys.argv[0], run_name="__main__", alter_sys=True)
+    else:
+        __file__ = sys.argv[0]
+        sys.path.insert(0, str(Path(__file__).resolve().parent))
+        exec(compile(Path(__file__).read_text(), __file__, "exec"))

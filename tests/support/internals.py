@@ -1,0 +1,104 @@
+"""Every place where the tests of whole jobs read or change the package's private state.
+
+Each function imports what it needs, so that importing this module loads no torch.
+"""
+
+import importlib
+import os
+
+import psutil
+
+
+def has_agreed_to_stop():
+    """Whether this rank knows the point at which all ranks will stop, and has yet to reach it."""
+    from lightning_distinit.ending import guard
+
+    agreement = guard.current.agreement
+    # The last two stay true after a stop that the script has caught, so the first is read first.
+    return agreement.is_pending and agreement._decided.is_set() and agreement._stop is not None
+
+
+def monitors_among(processes):
+    """The coordinator, and then the rank monitors."""
+    monitors = [process for process in processes if "-S" in process.cmdline()]
+    return sorted(monitors, key=lambda process: not listening_ports(process))
+
+
+def listening_ports(process):
+    return [c.laddr.port for c in process.net_connections("tcp") if c.status == psutil.CONN_LISTEN]
+
+
+def set_seconds_to_destroy_the_group(seconds):
+    """Shorten the time that a successful rank waits for ``destroy_process_group``."""
+    from lightning_distinit.ending import teardown
+
+    _replace(teardown, "_SECONDS_AFTER_SUCCESS", seconds)
+
+
+def collectives_so_far():
+    from lightning_distinit import upstream
+
+    return upstream.collectives_so_far()
+
+
+def default_group_timeout(device):
+    from lightning_distinit import upstream
+
+    return upstream.default_group_timeout(device)
+
+
+def replace_cpu_share_measurement(measure):
+    """``measure(cpu, seconds)`` gives the share of a CPU that other processes use. Returns the old one."""
+    from lightning_distinit.placement import gloo
+
+    return _replace(gloo, "_others_share", measure)
+
+
+def idle_seconds_of(cpu):
+    from lightning_distinit.placement import gloo
+
+    return gloo._unworked_seconds(cpu)
+
+
+def note_thread_count_as_at_import():
+    """Make the package behave as if it had been imported only now, with torch's present thread count."""
+    from lightning_distinit import threads
+
+    importlib.reload(threads)
+
+
+def detected_launcher():
+    from lightning_distinit.launch.publishing import claim_launch
+
+    return claim_launch().launcher
+
+
+def ask_hydra_for_rank_0s_host():
+    from lightning_distinit.rendezvous import pmi
+
+    return pmi.ask(int(os.environ["PMI_RANK"]), 60, is_hydra=True)[0][0]
+
+
+def identify_gpu(index):
+    """The GPU's description, which starts with its UUID, and its PCI id according to CUDA."""
+    from lightning_distinit.gpu import identity
+
+    return identity.identify(index)
+
+
+def pci_id_by_nvml(uuid):
+    from lightning_distinit.gpu import nvml
+
+    return nvml.pci_id(uuid)
+
+
+def explain_hidden_gpus(error):
+    from lightning_distinit.gpu import nccl
+
+    nccl.explain_hidden_gpus(error)
+
+
+def _replace(owner, name, value):
+    old = getattr(owner, name)  # This fails if the name has gone, where setattr alone would do nothing.
+    setattr(owner, name, value)
+    return old

@@ -1,0 +1,11 @@
+"""What the zygote and the fork server import once, so that the ranks that they fork need not."""
+
+import gc
+
+import psutil  # noqa: F401
+import pytest  # noqa: F401
+import torch._dynamo  # noqa: F401
+
+import tests.support.model  # noqa: F401
+
+gc.freeze()  # Or each child would copy the whole heap to collect it.
