@@ -1,11 +1,17 @@
 """Real Open MPI and MPICH, with no mpi4py and no variables exported by hand."""
 
+import ctypes
 import shlex
-import sys
+import time
+from functools import partial
 
 import pytest
 
+import lightning_distinit as distinit
+from tests.support import internals
+from tests.support.actions import carry_on, os_exit
 from tests.support.jobs import assert_one_job, nodes_of, records_in, train_command
+from tests.support.scripts import python
 
 pytestmark = pytest.mark.cluster
 
@@ -40,52 +46,44 @@ def test_open_mpi_4_without_a_usable_libpmix(cluster, tmp_path):
     assert_one_job(records_in(tmp_path), 2)
 
 
-WORKING_ON = """
-import time
-import lightning_distinit as distinit
-if distinit.init().rank == 1:
-    distinit.shutdown()
-    time.sleep(4)
-    print("worked on")
-else:
-    {}
-"""
+def work_on_as_rank_1(leave):
+    if distinit.init().rank == 1:
+        distinit.shutdown()
+        time.sleep(4)
+        print("worked on")
+    else:
+        leave()
 
 
 @pytest.mark.parametrize(
     ("launcher", "leaving"),
     [
-        (f"{OPEN_MPI} -H node02:2,node01:1 -n 3", "pass"),
-        (f"{MPICH_BY_SSH} -hosts node02:2,node01:1 -n 3", "pass"),
-        (f"{MPICH_BY_SSH} -hosts node02:2,node01:1 -n 3", "import os; os._exit(0)"),
+        (f"{OPEN_MPI} -H node02:2,node01:1 -n 3", carry_on),
+        (f"{MPICH_BY_SSH} -hosts node02:2,node01:1 -n 3", carry_on),
+        (f"{MPICH_BY_SSH} -hosts node02:2,node01:1 -n 3", partial(os_exit, 0)),
     ],
     ids=["Open MPI", "MPICH", "MPICH and os._exit"],
 )
 def test_a_rank_works_on_after_its_neighbour_has_left(cluster, launcher, leaving):
-    script = shlex.join([sys.executable, "-c", WORKING_ON.format(leaving)])
+    script = shlex.join(python(work_on_as_rank_1, leaving))
     assert "worked on" in cluster.run(f"{launcher} {script}")
 
 
-ASKING_HYDRA = """
-import os
-from lightning_distinit.rendezvous import pmi
-print(pmi.ask(int(os.environ["PMI_RANK"]), 60, is_hydra=True)[0][0])
-"""
+ASK_HYDRA = shlex.join(python(internals.print_rank_0s_host_from_hydra))
 
 
 def test_a_wrapper_whose_programs_have_both_asked_hydra_signs_off_once(cluster):
-    ask = shlex.join([sys.executable, "-c", ASKING_HYDRA])
-    script = shlex.quote(f"{ask} && sleep 1 && {ask} && sleep $((2 * PMI_RANK)) && echo ended")
+    script = shlex.quote(f"{ASK_HYDRA} && sleep 1 && {ASK_HYDRA} && sleep $((2 * PMI_RANK)) && echo ended")
     assert cluster.run(f"{MPICH_BY_SSH} -hosts node02:2 -n 2 sh -c {script}").count("ended") == 2
 
 
+def start_and_end_mpi():
+    mpi = ctypes.CDLL("libmpich.so.12")
+    assert mpi.MPI_Init(None, None) == mpi.MPI_Finalize() == 0
+
+
 def test_hydra_can_be_asked_twice_and_still_start_mpi(cluster, tmp_path):
-    start = """
-import ctypes
-mpi = ctypes.CDLL("libmpich.so.12")
-assert mpi.MPI_Init(None, None) == mpi.MPI_Finalize() == 0
-"""
-    commands = [shlex.join([sys.executable, "-c", code]) for code in (ASKING_HYDRA, ASKING_HYDRA, start)]
+    commands = [ASK_HYDRA, ASK_HYDRA, shlex.join(python(start_and_end_mpi))]
     script = shlex.quote(" && ".join(commands))
     assert (
         cluster.run(f"UCX_TLS=tcp {MPICH_BY_SSH} -hosts node02,node01 -n 2 sh -c {script}").count("node02")

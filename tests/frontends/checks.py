@@ -7,7 +7,7 @@ from tests.support.jobs import records_in
 from tests.support.processes import ROOT
 
 TRAIN = ROOT / "tests/frontends/train.py"
-KILL = "os.kill(os.getpid(), 9)"
+KILL = "kill"
 
 
 def assert_trained_as_one(folder, output, ranks=2):

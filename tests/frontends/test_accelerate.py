@@ -8,6 +8,7 @@ from types import SimpleNamespace
 
 import torch
 
+from tests.support import internals
 from tests.support.fake_cuda import Driver
 from tests.support.forked import attempt, slurm_ranks, values
 from tests.support.processes import free_port
@@ -50,12 +51,11 @@ def test_a_lone_process_stays_as_it_was():
 def own_timeout():
     from accelerate import Accelerator, InitProcessGroupKwargs
 
-    from lightning_distinit import upstream
     from lightning_distinit.accelerate import setup
 
     setup(cpu=True)
     Accelerator(kwargs_handlers=[InitProcessGroupKwargs(timeout=timedelta(hours=3))])
-    return upstream.default_group_timeout(torch.device("cpu"))
+    return internals.default_group_timeout(torch.device("cpu"))
 
 
 def test_accelerates_own_arguments_for_the_group_still_count():

@@ -22,7 +22,7 @@ def test_it_trains_as_one_job_on_its_own_cores_and_exits_quietly(start, tmp_path
 
 @pytest.mark.parametrize("front_end", ["plain", "accelerate", "fabric"])
 def test_an_exception_ends_the_job_and_is_shown_once(start, tmp_path, front_end):
-    job = start(command=[TRAIN, front_end, tmp_path, "1 / 0"])
+    job = start(command=[TRAIN, front_end, tmp_path, "divide by zero"])
     assert 0 not in job.finish(), job.output
     assert_rank_1_is_named(job.output, "raised ZeroDivisionError")
     assert job.output.count("Traceback") == 1, job.output

@@ -1,11 +1,15 @@
 """``init()`` and ``shutdown()``."""
 
+import atexit
 import dataclasses
 import multiprocessing
 import os
 import random
 import re
+import sys
+import time
 from datetime import timedelta
+from pathlib import Path
 
 import pytest
 import torch
@@ -13,10 +17,12 @@ import torch.distributed as dist
 
 import lightning_distinit as distinit
 from tests.frontends.checks import assert_rank_1_is_named
+from tests.support import internals
 from tests.support.forked import attempt, bare_ranks, slurm_ranks, succeed, values
 from tests.support.model import fit
 from tests.support.platforms import kubeflow, skypilot
 from tests.support.processes import free_port
+from tests.support.scripts import python
 
 
 def init_twice_and_again_after_shutdown():
@@ -177,83 +183,76 @@ def test_a_fork_that_is_meant_as_a_rank_does_not_get_its_parents_record():
     assert values(fork_after_init, [{}]) == [7]
 
 
-def script(tmp_path, body):
-    imports = "import atexit, os, time, datetime, torch\nfrom lightning_distinit import *\n"
-    (tmp_path / "script.py").write_text(imports + body)
-    return [tmp_path / "script.py"]
+def exit_the_process():
+    atexit.register(print, "exit work")
+    if not distinit.init("gloo").is_main:
+        time.sleep(1)
+        Path("late").touch()
+    batches = iter(torch.utils.data.DataLoader(range(9), num_workers=1))
+    sys.stdout.reconfigure(line_buffering=False, write_through=False)
+    print("buffered")
+    distinit.shutdown(exit_process=True)
+    print("after")
+    return batches
 
 
 def test_exit_process_waits_for_all_and_then_runs_nothing_more(start, tmp_path):
-    body = """
-import sys
-atexit.register(print, "exit work")
-if not init("gloo").is_main:
-    time.sleep(1)
-    open("late", "w")
-batches = iter(torch.utils.data.DataLoader(range(9), num_workers=1))
-sys.stdout.reconfigure(line_buffering=False, write_through=False)
-print("buffered")
-shutdown(exit_process=True)
-print("after")
-"""
-    job = start(command=script(tmp_path, body))
-    job._wait(lambda: job.pids[0] in job._zygote.statuses, 60, "rank 0 is still running")
+    job = start(command=python(exit_the_process))
+    job.wait_for_exit(0)
     assert (tmp_path / "late").exists()
     assert job.finish() == [0, 0], job.output
-    assert [job.output.count(text) for text in ("buffered", "exit work", "after", "Traceback")] == [
-        2,
-        0,
-        0,
-        0,
-    ]
+    counts = [job.output.count(text) for text in ("buffered", "exit work", "after", "Traceback")]
+    assert counts == [2, 0, 0, 0]
 
 
-def test_shutdown_in_a_finally_block_hides_no_error(start, tmp_path):
-    body = """
-try:
-    1 / init("gloo").is_main
-    torch.distributed.all_reduce(torch.ones(1))
-finally:
-    shutdown(exit_process=True)
-"""
-    job = start(command=script(tmp_path, body))
+def shut_down_in_a_finally_block():
+    try:
+        _ = 1 / distinit.init("gloo").is_main
+        dist.all_reduce(torch.ones(1))
+    finally:
+        distinit.shutdown(exit_process=True)
+
+
+def test_shutdown_in_a_finally_block_hides_no_error(start):
+    job = start(command=python(shut_down_in_a_finally_block))
     assert 0 not in job.finish(), job.output
     assert_rank_1_is_named(job.output, "raised ZeroDivisionError")
 
 
-def test_a_destroy_that_hangs_holds_up_neither_shutdown_nor_the_exit(start, tmp_path):
-    body = """
-from lightning_distinit.ending import teardown
-teardown._SECONDS_AFTER_SUCCESS = 1
-init("gloo")
-torch.distributed.destroy_process_group = lambda: time.sleep(600)
-shutdown()
-shutdown()
-try:
-    init("gloo", datetime.timedelta(seconds=0.1))
-except RuntimeError as error:
-    print("went on" * ("still being destroyed" in str(error)))
-"""
-    job = start(command=script(tmp_path, body))
+def shut_down_while_the_destroy_hangs():
+    internals.set_seconds_to_destroy_the_group(1)
+    distinit.init("gloo")
+    dist.destroy_process_group = lambda: time.sleep(600)
+    distinit.shutdown()
+    distinit.shutdown()
+    try:
+        distinit.init("gloo", timedelta(seconds=0.1))
+    except RuntimeError as error:
+        print("went on" * ("still being destroyed" in str(error)))
+
+
+def test_a_destroy_that_hangs_holds_up_neither_shutdown_nor_the_exit(start):
+    job = start(command=python(shut_down_while_the_destroy_hangs))
     assert job.finish() == [0, 0], job.output
     assert (job.output.count("was not destroyed"), job.output.count("went on")) == (2, 2)
 
 
-def test_a_pause_of_all_is_no_stall_but_keeping_another_waiting_is(start, tmp_path):
-    body = """
-info = init("gloo", stall_timeout=datetime.timedelta(seconds=2))
-for _ in range(3):  # Gloo counts these, and so the ranks' counts may differ.
-    (torch.distributed.send if info.rank else torch.distributed.recv)(torch.ones(1), 1 - info.rank)
-if info.rank:
-    torch.distributed.isend(torch.ones(1), 0, tag=1)
-barrier()
-time.sleep(4)
-barrier()
-print("after the pause")
-time.sleep(600 * info.rank)
-barrier()
-"""
-    job = start(command=script(tmp_path, body))
+def pause_together_and_then_alone():
+    info = distinit.init("gloo", stall_timeout=timedelta(seconds=2))
+    for _ in range(3):  # Gloo counts these, and so the ranks' counts may differ.
+        (dist.send if info.rank else dist.recv)(torch.ones(1), 1 - info.rank)
+    if info.rank:
+        dist.isend(torch.ones(1), 0, tag=1)
+    distinit.barrier()
+    time.sleep(4)
+    distinit.barrier()
+    print("after the pause")
+    time.sleep(600 * info.rank)
+    distinit.barrier()
+
+
+def test_a_pause_of_all_is_no_stall_but_keeping_another_waiting_is(start):
+    job = start(command=python(pause_together_and_then_alone))
     assert 0 not in job.finish(), job.output
     assert job.output.count("after the pause") == 2
     assert_rank_1_is_named(job.output, "fell behind")

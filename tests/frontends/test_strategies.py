@@ -2,9 +2,7 @@
 
 import os
 import re
-import signal
 import sys
-import time
 from contextlib import suppress
 from importlib import import_module
 from pathlib import Path
@@ -17,9 +15,11 @@ from lightning.pytorch.strategies import DDPStrategy, DeepSpeedStrategy, SingleD
 
 import lightning_distinit
 from lightning_distinit import AffinityMixin, SlurmAutoEnv, fabric
+from tests.support.actions import ask_to_stop
 from tests.support.forked import slurm_ranks, succeed, values
 from tests.support.model import Witness, loader
 from tests.support.processes import free_port, run
+from tests.support.scripts import python
 
 TREES = {
     "lightning_distinit": ("lightning.pytorch", "Trainer"),
@@ -52,10 +52,7 @@ def test_each_tree_has_the_names_and_sends_the_wrong_class_to_the_right_import()
 
 
 def test_importing_the_package_after_lightning_is_enough_for_the_names():
-    code = (
-        "import lightning, lightning_distinit; lightning.Trainer(accelerator='cpu', strategy='affinity_ddp')"
-    )
-    finished = run([sys.executable, "-c", code])
+    finished = run([sys.executable, Path(__file__).with_name("import_order.py")])
     assert finished.status == 0, finished.output
 
 
@@ -135,17 +132,15 @@ def test_fabric_forks_its_ranks_and_saves():
     assert values(spawn_with_fabric, [{}]) == [{"ranks": [0, 1]}]
 
 
+def sum_with_fabric():
+    total = Fabric(strategy=fabric.AffinityDDPStrategy()).all_reduce(1, reduce_op="sum").item()
+    print(f"sum {total}, threads fit: {torch.get_num_threads() <= len(os.sched_getaffinity(0))}")
+
+
 @pytest.mark.slow
-def test_fabrics_own_command(tmp_path):
-    (tmp_path / "script.py").write_text(
-        "import os, torch\n"
-        "from lightning.fabric import Fabric\n"
-        "from lightning_distinit.fabric import AffinityDDPStrategy\n"
-        "total = Fabric(strategy=AffinityDDPStrategy()).all_reduce(1, reduce_op='sum').item()\n"
-        "print(f'sum {total}, threads fit: {torch.get_num_threads() <= len(os.sched_getaffinity(0))}')\n"
-    )
+def test_fabrics_own_command():
     command = [sys.executable, "-m", "lightning.fabric.cli", "--accelerator=cpu", "--devices=2"]
-    finished = run([*command, f"--main-port={free_port()}", tmp_path / "script.py"])
+    finished = run([*command, f"--main-port={free_port()}", *python(sum_with_fabric)[1:]])
     assert (finished.status, finished.output.count("sum 2, threads fit: True")) == (0, 2), finished.output
 
 
@@ -162,8 +157,7 @@ class Sharded(Witness):
 class Preempt(Callback):
     def on_train_batch_start(self, trainer, *_):
         if trainer.global_step == 2 and trainer.global_rank == 1:
-            os.kill(os.getpid(), signal.SIGTERM)
-            time.sleep(1)
+            ask_to_stop()
 
 
 def fit_sharded(callbacks=(), **arguments):

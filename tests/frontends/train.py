@@ -1,11 +1,12 @@
 """One epoch through a front end: train.py FRONT_END FOLDER [ACTION [DEVICES]]
 
-Each rank leaves a record in FOLDER. Then rank 1 runs ACTION, which is Python code, while rank 0 sleeps.
+Each rank leaves a record in FOLDER. Then rank 1 runs ACTION, a name in ACTIONS, while rank 0 sleeps.
 Only the front end's own packages are imported.
 """
 
 import json
 import os
+import signal
 import sys
 import time
 from pathlib import Path
@@ -19,6 +20,7 @@ import lightning_distinit as distinit
 SAMPLES = 24
 FRONT_ENDS = ("plain", "accelerate", "fabric", "pytorch_lightning", "fsdp", "model_parallel")
 ACCELERATOR = "cuda" if "NCCL_HOSTID" in os.environ else "cpu"
+ACTIONS = {"kill": lambda: os.kill(os.getpid(), signal.SIGKILL), "divide by zero": lambda: 1 / 0}
 seen = []
 
 
@@ -144,7 +146,7 @@ def main(front_end, folder, action="", devices=None):
     distinit.barrier()
     if action:
         time.sleep(0.2 if record["rank"] == 1 else 600)
-        exec(action)
+        ACTIONS[action]()
 
 
 if __name__ == "__main__":

@@ -1,11 +1,14 @@
 """Each front end with two real NCCL ranks, which see one GPU each and go by different local ranks."""
 
 import pytest
+import torch
 
+import lightning_distinit as distinit
 from tests.ending.job import nccl_on_one_gpu
 from tests.frontends.checks import KILL, TRAIN, assert_rank_1_is_named, assert_trained_as_one
 from tests.frontends.train import FRONT_ENDS
 from tests.support.forked import slurm_ranks
+from tests.support.scripts import python
 
 pytestmark = pytest.mark.gpu
 
@@ -29,19 +32,20 @@ def test_a_killed_rank_ends_a_plain_job(start, tmp_path):
     assert_rank_1_is_named(job.output)
 
 
-@pytest.mark.parametrize("arguments", ["", "exit_process=True"])
-def test_shutdown_with_a_live_graph_that_holds_a_collective(start, tmp_path, arguments):
-    (tmp_path / "script.py").write_text(f"""
-import torch, lightning_distinit as distinit
-value = torch.ones(1024, device=distinit.init().device)
-torch.distributed.all_reduce(value)
-torch.cuda.synchronize()
-with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+def shut_down_with_a_live_graph(arguments):
+    value = torch.ones(1024, device=distinit.init().device)
     torch.distributed.all_reduce(value)
-graph.replay()
-print(f"sum {{value[0].item()}}")
-distinit.shutdown({arguments})
-""")
-    job = start(launcher=one_node(), command=[tmp_path / "script.py"])
+    torch.cuda.synchronize()
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        torch.distributed.all_reduce(value)
+    graph.replay()
+    print(f"sum {value[0].item()}")
+    distinit.shutdown(**arguments)
+    return graph, value  # They live on during the exit.
+
+
+@pytest.mark.parametrize("arguments", [{}, {"exit_process": True}], ids=str)
+def test_shutdown_with_a_live_graph_that_holds_a_collective(start, arguments):
+    job = start(launcher=one_node(), command=python(shut_down_with_a_live_graph, arguments))
     assert job.finish(120) == [0, 0], job.output
     assert job.output.count("sum 4.0") == 2, job.output

@@ -1,36 +1,33 @@
 """Real CUDA and NCCL. One GPU is enough: NCCL takes ranks with different NCCL_HOSTIDs for different hosts."""
 
+import atexit
+import ctypes
 import json
-import sys
+import os
+import time
+from pathlib import Path
 
 import pytest
+import torch
+import torch.distributed as dist
+from lightning.pytorch import Callback, seed_everything
 
 from tests.ending.job import nccl_on_one_gpu
+from tests.support import internals
 from tests.support.forked import slurm_ranks
 from tests.support.jobs import assert_one_job, records_in, train_command
+from tests.support.model import Witness, fit, loader, make_trainer
 from tests.support.processes import run, run_together
+from tests.support.scripts import python
 
 pytestmark = pytest.mark.gpu
+CUDA = {"accelerator": "cuda"}
 
-PRELUDE = """
-import atexit, ctypes, json, os, sys, time
-import torch, torch.distributed as dist
-from lightning.pytorch import Callback
-from tests.support.model import fit
 
 def l2():
     size = ctypes.c_size_t()
     assert ctypes.CDLL("libcuda.so.1").cuCtxGetLimit(ctypes.byref(size), 5) == 0
     return size.value
-
-atexit.register(print, "the user's own exit work")
-CUDA = {"accelerator": "cuda"}
-"""
-
-
-def python(tmp_path, body):
-    (tmp_path / "script.py").write_text(PRELUDE + body)
-    return [sys.executable, tmp_path / "script.py"]
 
 
 def two_ranks(command, **changes):
@@ -50,42 +47,49 @@ def test_two_ranks_train_and_leave_quietly(tmp_path):
     assert "TCPStore" not in first.output + second.output
 
 
+def fit_at_three_sizes():
+    found = []
+    for size in (32, None, 128):
+        fit({**CUDA, "devices": 1, "strategy": {"l2_fetch_granularity": size}})
+        found.append(l2())
+    Path("found").write_text(json.dumps([found, str(dist.group.WORLD.bound_device_id)]))
+
+
 def test_the_limit_is_set_and_the_group_is_bound_to_its_device(tmp_path):
-    body = """
-found = []
-for size in (32, None, 128):
-    fit({**CUDA, "devices": 1, "strategy": {"l2_fetch_granularity": size}})
-    found.append(l2())
-json.dump([found, str(dist.group.WORLD.bound_device_id)], open("found", "w"))
-"""
-    finished = run(python(tmp_path, body), cwd=tmp_path)
+    finished = run(python(fit_at_three_sizes), cwd=tmp_path)
     assert finished.status == 0, finished.output
     assert json.loads((tmp_path / "found").read_text()) == [[32, 32, 128], "cuda:0"]
 
 
-def test_cuda_and_nvml_agree_on_the_gpu_and_asking_makes_no_context(tmp_path):
-    body = """
-from lightning_distinit.gpu import identity, nvml
-name, pci = identity.identify(0)
-assert ctypes.CDLL("libcuda.so.1").cuCtxGetLimit(ctypes.byref(ctypes.c_size_t()), 5) != 0
-assert pci == nvml.pci_id(name.split()[0]), (name, pci)
-"""
-    finished = run(python(tmp_path, body))
+def identify_the_gpu():
+    name, pci = internals.identify_gpu(0)
+    assert ctypes.CDLL("libcuda.so.1").cuCtxGetLimit(ctypes.byref(ctypes.c_size_t()), 5) != 0
+    assert pci == internals.pci_id_by_nvml(name.split()[0]), (name, pci)
+
+
+def test_cuda_and_nvml_agree_on_the_gpu_and_asking_makes_no_context():
+    finished = run(python(identify_the_gpu))
     assert finished.status == 0, finished.output
 
 
-def test_every_thread_of_cuda_and_nccl_is_on_the_ranks_cores(tmp_path):
-    body = """
-cpus = set(fit(CUDA)["cpus"])
-masks = [os.sched_getaffinity(int(thread)) for thread in os.listdir("/proc/self/task")]
-assert len(masks) > 4 and all(mask <= cpus for mask in masks), (cpus, masks)
-"""
-    for finished in two_ranks(python(tmp_path, body)):
+def check_every_threads_mask():
+    cpus = set(fit(CUDA)["cpus"])
+    masks = [os.sched_getaffinity(int(thread.name)) for thread in Path("/proc/self/task").iterdir()]
+    assert len(masks) > 4 and all(mask <= cpus for mask in masks), (cpus, masks)
+
+
+def test_every_thread_of_cuda_and_nccl_is_on_the_ranks_cores():
+    for finished in two_ranks(python(check_every_threads_mask)):
         assert finished.status == 0, finished.output
 
 
+def fit_twice(folder):
+    fit(CUDA)
+    fit(CUDA, folder)
+
+
 def test_a_later_trainer_shares_the_group(tmp_path):
-    for finished in two_ranks(python(tmp_path, f"fit(CUDA)\nfit(CUDA, {str(tmp_path)!r})")):
+    for finished in two_ranks(python(fit_twice, tmp_path)):
         assert finished.status == 0, finished.output
     assert_one_job(records_in(tmp_path), 2)
 
@@ -104,87 +108,89 @@ def test_two_ranks_on_one_gpu_by_accident_hear_it_from_us(tmp_path):
         assert "Duplicate GPU" not in finished.output
 
 
-def test_a_real_nccl_error_can_carry_our_hint(tmp_path):
-    body = """
-from lightning_distinit.gpu import nccl
-try:
-    fit(CUDA)
-except dist.DistBackendError as error:
-    nccl.explain_hidden_gpus(error)
-    raise
-"""
-    for finished in two_ranks(python(tmp_path, body), NCCL_SOCKET_IFNAME="absent0"):
+def fit_and_explain():
+    try:
+        fit(CUDA)
+    except dist.DistBackendError as error:
+        internals.explain_hidden_gpus(error)
+        raise
+
+
+def test_a_real_nccl_error_can_carry_our_hint():
+    for finished in two_ranks(python(fit_and_explain), NCCL_SOCKET_IFNAME="absent0"):
         assert finished.status == 1
         assert "--gpu-bind=none" in finished.output
 
 
-def test_a_queued_collective_outlasts_the_deadline_for_a_slow_peer(tmp_path):
-    body = """
-from lightning_distinit.ending import teardown
-teardown._SECONDS_AFTER_SUCCESS = 1
-fit(CUDA)
-value = torch.ones(1 << 24, device="cuda")
-dist.all_reduce(value)
-time.sleep(6 * dist.get_rank())
-dist.all_reduce(value)
-if dist.get_rank() == 1:
-    print(f"sum {value[-1].item()}")
-"""
-    first, second = two_ranks(python(tmp_path, body))
+def exit_with_a_collective_queued():
+    internals.set_seconds_to_destroy_the_group(1)
+    fit(CUDA)
+    value = torch.ones(1 << 24, device="cuda")
+    dist.all_reduce(value)
+    time.sleep(6 * dist.get_rank())
+    dist.all_reduce(value)
+    if dist.get_rank() == 1:
+        print(f"sum {value[-1].item()}")
+    return value  # It lives on during the exit.
+
+
+def test_a_queued_collective_outlasts_the_deadline_for_a_slow_peer():
+    first, second = two_ranks(python(exit_with_a_collective_queued))
     assert (first.status, second.status) == (0, 0), first.output + second.output
     assert "sum 4.0" in second.output
 
 
-def test_a_live_graph_that_holds_a_collective_does_not_hang_the_exit(tmp_path):
-    body = """
-fit(CUDA)
-value = torch.ones(1024, device="cuda")
-dist.all_reduce(value)
-torch.cuda.synchronize()
-graph = torch.cuda.CUDAGraph()
-with torch.cuda.graph(graph):
+def exit_with_a_live_graph():
+    atexit.register(print, "the user's own exit work")
+    fit(CUDA)
+    value = torch.ones(1024, device="cuda")
     dist.all_reduce(value)
-graph.replay()
-"""
-    for finished in two_ranks(python(tmp_path, body)):
+    torch.cuda.synchronize()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        dist.all_reduce(value)
+    graph.replay()
+    return graph, value  # They live on during the exit.
+
+
+def test_a_live_graph_that_holds_a_collective_does_not_hang_the_exit():
+    for finished in two_ranks(python(exit_with_a_live_graph)):
         assert finished.status == 0, finished.output
         assert "the user's own exit work" in finished.output
 
 
-def test_auto_tries_every_size_settles_and_changes_no_result(tmp_path):
-    body = """
-from lightning.pytorch import seed_everything
+def fit_without_and_with_auto():
+    class Watch(Callback):
+        def on_train_batch_end(self, *_):
+            sizes.append(l2())
 
-class Watch(Callback):
-    def on_train_batch_end(self, *_):
-        sizes.append(l2())
+    results = []
+    for size in (None, "auto"):
+        sizes = []
+        seed_everything(0)
+        strategy = {"l2_fetch_granularity": size}
+        arguments = {"devices": 1, "max_epochs": 15, "strategy": strategy, "callbacks": [Watch()]}
+        results.append(fit(CUDA | arguments))
+    assert results[0]["weights"] == results[1]["weights"]
+    assert set(sizes) == {32, 64, 128} and len(set(sizes[-50:])) == 1, sizes
 
-results = []
-for size in (None, "auto"):
-    sizes = []
-    seed_everything(0)
-    strategy = {"l2_fetch_granularity": size}
-    arguments = {"devices": 1, "max_epochs": 15, "strategy": strategy, "callbacks": [Watch()]}
-    results.append(fit(CUDA | arguments))
-assert results[0]["weights"] == results[1]["weights"]
-assert set(sizes) == {32, 64, 128} and len(set(sizes[-50:])) == 1, sizes
-"""
-    finished = run(python(tmp_path, body))
+
+def test_auto_tries_every_size_settles_and_changes_no_result():
+    finished = run(python(fit_without_and_with_auto))
     assert finished.status == 0, finished.output
 
 
-def test_a_step_never_waits_for_the_gpu(tmp_path):
-    body = """
-from tests.support.model import Witness, loader, make_trainer
+def fit_with_syncs_forbidden():
+    class Quiet(Witness):
+        def training_step(self, batch, index):
+            torch.cuda.set_sync_debug_mode("error" if 3 <= self.global_step < 5 else "default")
+            loss = self.layer(batch.float().unsqueeze(1)).square().mean()
+            self.log("loss", loss, batch_size=2)
+            return loss
 
-class Quiet(Witness):
-    def training_step(self, batch, index):
-        torch.cuda.set_sync_debug_mode("error" if 3 <= self.global_step < 5 else "default")
-        loss = self.layer(batch.float().unsqueeze(1)).square().mean()
-        self.log("loss", loss, batch_size=2)
-        return loss
+    make_trainer(accelerator="cuda").fit(Quiet(), loader(pin_memory=True))
 
-make_trainer(accelerator="cuda").fit(Quiet(), loader(pin_memory=True))
-"""
-    for finished in two_ranks(python(tmp_path, body)):
+
+def test_a_step_never_waits_for_the_gpu():
+    for finished in two_ranks(python(fit_with_syncs_forbidden)):
         assert finished.status == 0, finished.output

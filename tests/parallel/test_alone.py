@@ -12,31 +12,19 @@ import lightning_distinit as distinit
 from lightning_distinit.launch import exports
 from lightning_distinit.parallel.seeding import derive
 from tests.support.forked import bare_ranks, slurm_ranks, values
-from tests.support.processes import run
+from tests.support.processes import ROOT, run
 
-WITHOUT_TORCH = """
-import sys
-from lightning_distinit import Layout, all_gather, barrier, broadcast, gather, main_only, set_seed
-from lightning_distinit import get_rank, get_world_size, is_distributed, is_main
-layout = Layout({"data": -1})
-print(get_rank(), get_world_size(), is_main(), is_distributed(), main_only(abs)(-5), layout.ranks("data"))
-for call in (barrier, lambda: broadcast(1), lambda: all_gather(2), lambda: gather(3)):
-    try:
-        print(call())
-    except RuntimeError as error:
-        print(error)
-assert not {"torch", "numpy"} & set(sys.modules)
-"""
+WITHOUT_TORCH = [sys.executable, ROOT / "tests/parallel/without_torch.py"]
 
 
 def test_a_single_process_needs_neither_a_group_nor_torch():
-    finished = run([sys.executable, "-c", WITHOUT_TORCH], timeout=30)
+    finished = run(WITHOUT_TORCH, timeout=30)
     assert finished.output.splitlines() == ["0 1 True False 5 [0]", "None", "1", "[2]", "[3]"]
 
 
 @pytest.mark.parametrize("ranks", [bare_ranks, slurm_ranks])
 def test_a_rank_knows_its_place_from_the_first_line_and_never_pretends_to_be_alone(ranks):
-    finished = run([sys.executable, "-c", WITHOUT_TORCH], ranks(3)[2], timeout=30)
+    finished = run(WITHOUT_TORCH, ranks(3)[2], timeout=30)
     place, *errors = finished.output.splitlines()
     assert place == "2 3 False True None [0, 1, 2]"
     for name, error in zip(("barrier", "broadcast", "all_gather", "gather"), errors, strict=True):
@@ -46,7 +34,7 @@ def test_a_rank_knows_its_place_from_the_first_line_and_never_pretends_to_be_alo
 def test_a_child_of_one_of_lightnings_own_ranks_answers_for_it():
     variables = {}
     exports.export(variables, {"RANK": 1, "LOCAL_RANK": 1, "WORLD_SIZE": 2}, f"{os.getpid()}@parent")
-    finished = run([sys.executable, "-c", WITHOUT_TORCH], variables, timeout=30)
+    finished = run(WITHOUT_TORCH, variables, timeout=30)
     assert finished.output.startswith("1 2 False True None [0, 1]\n")
 
 

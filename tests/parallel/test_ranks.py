@@ -23,7 +23,7 @@ import lightning_distinit as distinit
 from lightning_distinit import Layout
 from lightning_distinit.parallel.pickling import pickled
 from tests.support.forked import bare_ranks, succeed, values
-from tests.support.processes import ROOT, run
+from tests.support.processes import ROOT
 
 TIMEOUT = timedelta(seconds=47)
 
@@ -203,13 +203,18 @@ def test_a_gpus_tensor_is_restored_by_our_own_loader():
     assert pickle.loads(data)["loss"].tolist() == [1, 1]
 
 
-def test_the_manuals_examples_run(tmp_path):
+@pytest.mark.parametrize("launcher", ["by hand", pytest.param("torchrun", marks=pytest.mark.slow)])
+def test_the_manuals_examples_run(start, tmp_path, launcher):
     examples = re.findall(r"```python\n(.*?)```", (ROOT / "docs/parallel.md").read_text(), re.DOTALL)
     ending = "open(f'done {rank}', 'w').close()"
     (tmp_path / "manual.py").write_text("\n".join([*examples, ending]))
-    torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1"]
-    command = [*torchrun, "--nproc-per-node", 4, "manual.py"]
-    finished = run(command, {"CUDA_VISIBLE_DEVICES": ""}, cwd=tmp_path, timeout=120)
-    assert finished.status == 0, finished.output
-    assert len(re.findall("4 ranks(?! on)", finished.output)) == 1, finished.output
+    job = start(
+        4,
+        launcher=bare_ranks(4) if launcher == "by hand" else launcher,
+        torchrun=["--local-addr=127.0.0.1"],
+        command=["manual.py"],
+        env={"CUDA_VISIBLE_DEVICES": ""},
+    )
+    assert set(job.finish(120)) == {0}, job.output
+    assert len(re.findall("4 ranks(?! on)", job.output)) == 1, job.output
     assert len(list(tmp_path.glob("done *"))) == 4

@@ -42,6 +42,11 @@ def idle():
     time.sleep(LONG)
 
 
+def spin():
+    while True:
+        pass
+
+
 def hold_gil(seconds=LONG):
     libc = ctypes.PyDLL(None)
     signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())  # Other threads still take them.

@@ -67,16 +67,16 @@ def note_thread_count_as_at_import():
     importlib.reload(threads)
 
 
-def detected_launcher():
+def print_detected_launcher():
     from lightning_distinit.launch.publishing import claim_launch
 
-    return claim_launch().launcher
+    print(claim_launch().launcher)
 
 
-def ask_hydra_for_rank_0s_host():
+def print_rank_0s_host_from_hydra():
     from lightning_distinit.rendezvous import pmi
 
-    return pmi.ask(int(os.environ["PMI_RANK"]), 60, is_hydra=True)[0][0]
+    print(pmi.ask(int(os.environ["PMI_RANK"]), 60, is_hydra=True)[0][0])
 
 
 def identify_gpu(index):

@@ -1,30 +1,29 @@
-"""Whole scripts, under the launchers that need no cluster."""
+"""Whole scripts, under the launchers that need no cluster.
+
+The zygote starts the first process. The ranks that a launcher then starts are new interpreters.
+"""
 
 import json
 import os
+import subprocess
 import sys
+from pathlib import Path
 
 import pytest
+import torch.distributed as dist
 
 from tests.support.forked import bare_ranks
-from tests.support.jobs import assert_one_job, records_in, train_command
+from tests.support.jobs import SAMPLES, assert_one_job, records_in, train_command
+from tests.support.model import fit
 from tests.support.processes import ROOT, free_port, run, run_together
+from tests.support.scripts import python
 
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
 
 
-def script(tmp_path, body):
-    path = tmp_path / "script.py"
-    imports = (
-        "import os, subprocess, sys\nimport torch.distributed as dist\nfrom tests.support.model import *\n"
-    )
-    path.write_text(imports + body)
-    return [sys.executable, path]
-
-
 @pytest.mark.parametrize("start_method", ["popen", "spawn"])
-def test_lightning_starts_the_ranks(tmp_path, start_method):
-    finished = run(train_command(tmp_path, devices=2, strategy={"start_method": start_method}))
+def test_lightning_starts_the_ranks(zygote, tmp_path, start_method):
+    finished = run(train_command(tmp_path, devices=2, strategy={"start_method": start_method}), zygote=zygote)
     assert finished.status == 0, finished.output
     records = records_in(tmp_path)
     assert_one_job(records, 2)
@@ -35,49 +34,58 @@ def test_lightning_starts_the_ranks(tmp_path, start_method):
     assert {*records[0]["cpus"], *records[1]["cpus"]} == os.sched_getaffinity(0)
 
 
-def test_torchrun_with_the_strategy_alone_and_a_restart(tmp_path):
-    body = f"""
-if os.environ["TORCHELASTIC_RESTART_COUNT"] == "0":
-    fit({{"plugin": False}})
-    dist.barrier()
-    os._exit(1)
-fit({{"plugin": False}}, {str(tmp_path)!r})
-"""
-    finished = run([*TORCHRUN, "--standalone", "--max-restarts=1", script(tmp_path, body)[1]])
+def fail_once_and_fit(folder):
+    if os.environ["TORCHELASTIC_RESTART_COUNT"] == "0":
+        fit({"plugin": False})
+        dist.barrier()
+        os._exit(1)
+    fit({"plugin": False}, folder)
+
+
+def test_torchrun_with_the_strategy_alone_and_a_restart(zygote, tmp_path):
+    finished = run(
+        [*TORCHRUN, "--standalone", "--max-restarts=1", *python(fail_once_and_fit, tmp_path)[1:]],
+        zygote=zygote,
+    )
     assert finished.status == 0, finished.output
     assert_one_job(records_in(tmp_path), 2)
 
 
-def test_accelerate_launch(tmp_path):
+@pytest.mark.slow  # It starts its ranks with torchrun, which is tested above.
+def test_accelerate_launch(zygote, tmp_path):
     launch = [sys.executable, "-m", "accelerate.commands.launch", "--multi_gpu", "--num_processes=2"]
-    finished = run([*launch, f"--main_process_port={free_port()}", *train_command(tmp_path)[1:]])
+    finished = run(
+        [*launch, f"--main_process_port={free_port()}", *train_command(tmp_path)[1:]], zygote=zygote
+    )
     assert finished.status == 0, finished.output
     assert_one_job(records_in(tmp_path), 2)
 
 
-def test_nodes_started_by_hand_leave_their_ranks_to_lightning(tmp_path):
+def test_nodes_started_by_hand_leave_their_ranks_to_lightning(zygote, tmp_path):
     address = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()}
     command = train_command(tmp_path, devices=1, num_nodes=2)
-    for finished in run_together([(command, address), (command, address | {"NODE_RANK": 1})]):
+    for finished in run_together([(command, address), (command, address | {"NODE_RANK": 1})], zygote=zygote):
         assert finished.status == 0, finished.output
     assert_one_job(records_in(tmp_path), 2)
 
 
-def test_trainers_of_every_size_in_one_script_and_a_child_that_is_no_rank(tmp_path):
-    body = f"""
-assert fit()["group"] == [0, 1]
-fit({{"devices": 2}}, {str(tmp_path)!r})
-assert fit({{"plugin": False}})["group"][1] == 2
-assert fit({{"strategy": "ddp", "devices": 2, "plugin": False}})["group"][1] == 2
-is_first = dist.get_rank() == 0
-if is_first:
-    subprocess.run([sys.executable, "-m", "lightning_distinit", "env", "--json"], stdout=open("child", "w"))
-dist.destroy_process_group()
-if is_first:
-    assert len(fit({{"devices": 1}})["seen"]) == SAMPLES
-print("all done")
-"""
-    finished = run(script(tmp_path, body), cwd=tmp_path)
+def fit_at_every_size(folder):
+    assert fit()["group"] == [0, 1]
+    fit({"devices": 2}, folder)
+    assert fit({"plugin": False})["group"][1] == 2
+    assert fit({"strategy": "ddp", "devices": 2, "plugin": False})["group"][1] == 2
+    is_first = dist.get_rank() == 0
+    if is_first:
+        with Path("child").open("w") as file:
+            subprocess.run([sys.executable, "-m", "lightning_distinit", "env", "--json"], stdout=file)
+    dist.destroy_process_group()
+    if is_first:
+        assert len(fit({"devices": 1})["seen"]) == SAMPLES
+    print("all done")
+
+
+def test_trainers_of_every_size_in_one_script_and_a_child_that_is_no_rank(zygote, tmp_path):
+    finished = run(python(fit_at_every_size, tmp_path), zygote=zygote, cwd=tmp_path)
     assert (finished.status, finished.output.count("all done")) == (0, 2), finished.output
     records = records_in(tmp_path)
     assert_one_job(records, 2)
@@ -86,14 +94,14 @@ print("all done")
     assert (child["launcher"], child["world_size"], child["main_port"]) == ("none", 1, None)
 
 
-def test_the_plugin_alone_lets_lightning_start_the_ranks(tmp_path):
-    finished = run(train_command(tmp_path, devices=2, strategy="ddp"))
+def test_the_plugin_alone_lets_lightning_start_the_ranks(zygote, tmp_path):
+    finished = run(train_command(tmp_path, devices=2, strategy="ddp"), zygote=zygote)
     assert finished.status == 0, finished.output
     assert_one_job(records_in(tmp_path), 2)
 
 
-def test_the_example_learns_and_says_each_thing_once():
-    finished = run([sys.executable, ROOT / "examples/train.py", "--devices", "2"])
+def test_the_example_learns_and_says_each_thing_once(zygote):
+    finished = run([sys.executable, ROOT / "examples/train.py", "--devices", "2"], zygote=zygote)
     assert finished.status == 0, finished.output
     losses = [float(line.split()[-1]) for line in finished.output.splitlines() if line.startswith("epoch")]
     assert len(losses) == 5
@@ -101,13 +109,13 @@ def test_the_example_learns_and_says_each_thing_once():
     assert finished.output.count("Seed set to") == 1
 
 
-def test_the_example_config_runs_and_is_saved_in_a_form_that_loads(tmp_path):
+def test_the_example_config_runs_and_is_saved_in_a_form_that_loads(zygote, tmp_path):
     cli = [sys.executable, ROOT / "examples/cli.py", "fit", "--config"]
     command = [*cli, ROOT / "examples/config.yaml", "--trainer.accelerator=cpu"]
-    first, second = run_together([(command, env) for env in bare_ranks(2)], cwd=tmp_path)
+    first, second = run_together([(command, env) for env in bare_ranks(2)], cwd=tmp_path, zygote=zygote)
     assert (first.status, second.status) == (0, 0), first.output + second.output
     assert "launcher torchrun, 2 ranks" in first.output
     (checkpoint,) = tmp_path.glob("lightning_logs/version_0/checkpoints/*.ckpt")
     assert b"lightning_distinit" not in checkpoint.read_bytes()
-    again = run([*cli, tmp_path / "lightning_logs/version_0/config.yaml", "--print_config"])
+    again = run([*cli, tmp_path / "lightning_logs/version_0/config.yaml", "--print_config"], zygote=zygote)
     assert "class_path: lightning_distinit.AffinityDDPStrategy" in again.output

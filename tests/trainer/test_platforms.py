@@ -5,11 +5,13 @@ import sys
 
 import pytest
 
+from tests.support import internals
 from tests.support.forked import attempt, succeed, values
 from tests.support.jobs import assert_one_job, records_in, train_command
 from tests.support.model import Witness, fit, loader, make_trainer
 from tests.support.platforms import azureml, kubeflow, sagemaker, skypilot, vertex
 from tests.support.processes import free_port
+from tests.support.scripts import python
 
 
 def two_nodes(platform):
@@ -50,8 +52,7 @@ def test_nodes_with_one_device_form_one_job(platform, arguments):
 
 def fit_twice_and_ask_a_child():
     fit()
-    code = "from lightning_distinit.launch.publishing import claim_launch; print(claim_launch().launcher)"
-    return fit(), subprocess.check_output([sys.executable, "-c", code], text=True, timeout=60)
+    return fit(), subprocess.check_output(python(internals.print_detected_launcher), text=True, timeout=60)
 
 
 def test_a_second_trainer_shares_the_job_and_a_ranks_child_does_not():

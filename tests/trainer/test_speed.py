@@ -2,7 +2,6 @@
 
 import os
 import subprocess
-import sys
 import time
 from pathlib import Path
 
@@ -10,10 +9,11 @@ import psutil
 import pytest
 from lightning.pytorch import Callback
 
-from lightning_distinit import upstream
-from lightning_distinit.placement import gloo
+from tests.support import internals
+from tests.support.actions import spin
 from tests.support.forked import bare_ranks, succeed, values
 from tests.support.model import Witness, fit, loader, make_trainer
+from tests.support.scripts import python
 
 
 class Counter(Callback):
@@ -21,7 +21,7 @@ class Counter(Callback):
         self.counts = []
 
     def on_train_batch_end(self, *_):
-        self.counts.append(upstream.collectives_so_far())
+        self.counts.append(internals.collectives_so_far())
 
 
 def collectives_in_the_last_step(strategy):
@@ -57,25 +57,30 @@ def gloo_policies():
     return [os.sched_getscheduler(thread) for thread in (os.getpid(), *polling)]
 
 
+def nobody_shares(cpu, seconds):
+    time.sleep(seconds)
+    return 0.0
+
+
 def fit_as_if_alone(strategy):
-    gloo._others_share = lambda cpu, seconds: time.sleep(seconds) or 0.0  # Other tests run beside this one.
+    internals.replace_cpu_share_measurement(nobody_shares)  # Other tests run beside this one.
     fit({"strategy": strategy})
     return gloo_policies()
 
 
 def come_and_go(strategy):
     """A busy process on the rank's CPU. Returns the policies while it runs, and when the CPU is free."""
-    measure, found = gloo._others_share, []
-    fit_as_if_alone(strategy)
-    as_if_alone, gloo._others_share = gloo._others_share, measure
-    with subprocess.Popen([sys.executable, "-c", "while True: pass"]) as busy:
+    measure, found = internals.replace_cpu_share_measurement(nobody_shares), []
+    fit({"strategy": strategy})
+    internals.replace_cpu_share_measurement(measure)
+    with subprocess.Popen(python(spin)) as busy:
         for awaited in (os.SCHED_OTHER, os.SCHED_BATCH):
             deadline = time.monotonic() + 20
             while gloo_policies()[-1] != awaited and time.monotonic() < deadline:
                 time.sleep(0.05)
             found.append(gloo_policies())
             busy.kill()
-            gloo._others_share = as_if_alone
+            internals.replace_cpu_share_measurement(nobody_shares)
     return found
 
 
@@ -99,4 +104,4 @@ def test_idle_time_is_read_for_the_right_cpu():
         times = psutil.cpu_times(percpu=True)[cpu]
         return times.idle + times.iowait + times.steal
 
-    assert by_psutil() - 0.1 < gloo._unworked_seconds(cpu) < by_psutil() + 0.1
+    assert by_psutil() - 0.1 < internals.idle_seconds_of(cpu) < by_psutil() + 0.1

@@ -1,11 +1,9 @@
 """DDPStrategy's behaviour survives, and ours is added once."""
 
 import copy
-import importlib
 import os
 import signal
 import subprocess
-import time
 from datetime import timedelta
 
 import pytest
@@ -14,7 +12,9 @@ import torch.distributed as dist
 from lightning.fabric.plugins.environments import LightningEnvironment, TorchElasticEnvironment
 from lightning.pytorch import Callback, seed_everything
 
-from lightning_distinit import AffinityDDPStrategy, SlurmAutoEnv, threads
+from lightning_distinit import AffinityDDPStrategy, SlurmAutoEnv
+from tests.support import internals
+from tests.support.actions import mark, wait_for
 from tests.support.forked import attempt, bare_ranks, slurm_ranks, succeed, values
 from tests.support.jobs import SAMPLES, assert_one_job, records_in, train_command
 from tests.support.model import Witness, fit, loader, make_trainer
@@ -157,7 +157,11 @@ def test_ddps_arguments_reach_it():
 
 class Stall(Callback):
     def on_train_batch_start(self, trainer, *_):
-        time.sleep(8 * trainer.global_rank)
+        if trainer.global_rank == 1:
+            wait_for("failed")
+
+    def on_exception(self, *_):
+        mark("failed")
 
 
 def test_the_timeout_bounds_a_collective():
@@ -213,7 +217,7 @@ def test_nccl_defaults_yield_to_the_user(env, expected):
 def fit_after_choosing_threads(count, is_before_import):
     torch.set_num_threads(count)
     if is_before_import:
-        importlib.reload(threads)
+        internals.note_thread_count_as_at_import()
     return [fit()["threads"], fit()["threads"]]
 
 
