@@ -21,7 +21,7 @@ from tests.support.scripts import python
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
 
 
-@pytest.mark.parametrize("start_method", ["popen", "spawn"])
+@pytest.mark.parametrize("start_method", ["popen", pytest.param("spawn", marks=pytest.mark.slow)])
 def test_lightning_starts_the_ranks(zygote, tmp_path, start_method):
     finished = run(train_command(tmp_path, devices=2, strategy={"start_method": start_method}), zygote=zygote)
     assert finished.status == 0, finished.output

@@ -40,9 +40,9 @@ def test_without_the_guard_lightning_keeps_its_own_broadcast():
 
 def fit_twice_with_workers(count):
     for _ in range(2):
-        make_trainer({"affinity": [sorted(os.sched_getaffinity(0))]}).fit(
-            Witness(), loader(num_workers=count)
-        )
+        # By default the workers would come from a new fork server, which imports Lightning again.
+        data = loader(num_workers=count, multiprocessing_context="fork")
+        make_trainer({"affinity": [sorted(os.sched_getaffinity(0))]}).fit(Witness(), data)
 
 
 @pytest.mark.parametrize(("extra", "warnings"), [(0, 0), (1, 1)])

@@ -90,7 +90,7 @@ def fail_on_one_rank(failing):
     fit({"devices": 2, "callbacks": [Fail()]})
 
 
-@pytest.mark.parametrize("failing", [0, 1])
+@pytest.mark.parametrize("failing", [0, pytest.param(1, marks=pytest.mark.slow)])
 def test_an_error_ends_every_rank_with_the_users_traceback(zygote, failing):
     finished = run(python(fail_on_one_rank, failing), {"MASTER_PORT": free_port()}, timeout=90, zygote=zygote)
     assert finished.status != 0
