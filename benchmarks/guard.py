@@ -1,4 +1,4 @@
-"""What the guard costs: the real hub with simulated ranks on loopback, and the hooks of one step.
+"""What the guard costs: the real coordinator with simulated ranks on loopback, and the hooks of one step.
 
 python -m benchmarks.guard
 """
@@ -9,49 +9,51 @@ import time
 import timeit
 from multiprocessing import get_context
 
-from lightning_distinit.ending.helpers.hub import Hub
-from lightning_distinit.ending.helpers.wire import Line
-from lightning_distinit.ending.stopping import Agreement
+from lightning_distinit.monitor import messages
+from lightning_distinit.monitor.connection import Connection
+from lightning_distinit.monitor.coordinator import Coordinator
 
 
 class Ranks:
     def __init__(self, address, count):
-        self.lines = [Line(socket.create_connection(address)) for _ in range(count)]
+        self.connections = [Connection(socket.create_connection(address)) for _ in range(count)]
         self.messages = 0
 
-    def send(self, lines, kind, **fields):
-        for line in lines:
-            line.send(kind, **fields)
-        self.messages += len(lines)
+    def send(self, connections, message):
+        for connection in connections:
+            connection.send(message)
+        self.messages += len(connections)
 
     def expect(self, kind):
-        for line in self.lines:
-            (message,) = line.receive()
-            assert message["kind"] == kind, message
-        self.messages += len(self.lines)
+        for connection in self.connections:
+            (message,) = connection.receive()
+            assert isinstance(message, kind), message
+        self.messages += len(self.connections)
 
 
 def simulate(count):
     listener = socket.create_server(("127.0.0.1", 0), backlog=4096)
-    hub = get_context("fork").Process(target=lambda: Hub(listener, "secret", count).serve(), daemon=True)
-    hub.start()
+    coordinator = get_context("fork").Process(
+        target=lambda: Coordinator(listener, "secret", count).serve(), daemon=True
+    )
+    coordinator.start()
     began = time.perf_counter()
     ranks = Ranks(listener.getsockname(), count)
-    for rank, line in enumerate(ranks.lines):
-        ranks.send([line], "hello", rank=rank, host=f"node{rank // 8}", secret="secret")
-    ranks.expect("welcome")
+    for rank, connection in enumerate(ranks.connections):
+        ranks.send([connection], messages.Hello(rank, f"node{rank // 8}", "secret"))
+    ranks.expect(messages.Ready)
     joined = time.perf_counter()
-    ranks.send(ranks.lines[-1:], "stop", reason="received SIGTERM", patience=60)
-    ranks.expect("where")
-    ranks.send(ranks.lines, "position", at=[1, 7, 0], batches=0, pace=0.1)
-    ranks.expect("stop at")
+    ranks.send(ranks.connections[-1:], messages.StopRequested("received SIGTERM", 60))
+    ranks.expect(messages.ReportPosition)
+    ranks.send(ranks.connections, messages.Position((1, 7, 0), 0, 0.1))
+    ranks.expect(messages.StopAt)
     agreed = time.perf_counter()
-    ranks.lines.pop().socket.close()
-    ranks.expect("failure")
+    ranks.connections.pop().socket.close()
+    ranks.expect(messages.EndJob)
     told = time.perf_counter()
-    for line in ranks.lines:
-        line.socket.close()
-    hub.join(10)
+    for connection in ranks.connections:
+        connection.socket.close()
+    coordinator.join(10)
     times = " | ".join(f"{1000 * s:.1f} ms" for s in (joined - began, agreed - joined, told - agreed))
     print(f"| {count} | {count} | {ranks.messages} | {times} |")
 
@@ -61,7 +63,7 @@ def main():
     print("| Ranks | Connections | Messages | All join | Agree on a stop | All hear of a death |")
     for count in (16, 128, 1024):
         simulate(count)
-    seconds = min(timeit.repeat(Agreement(print).pass_boundary, number=100_000, repeat=5)) / 100_000
+    seconds = min(timeit.repeat(Agreement(0, print).pass_boundary, number=100_000, repeat=5)) / 100_000
     print(f"A step's boundary: {seconds * 1e9:.0f} ns")
 
 

@@ -1,3 +1,5 @@
+"""Runs the ``distinit`` command."""
+
 import sys
 
 from lightning_distinit.cli import main

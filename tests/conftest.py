@@ -4,6 +4,7 @@ import uuid
 import pytest
 from hypothesis import settings
 
+from lightning_distinit import session
 from tests.ending.job import Job
 from tests.support.processes import TAG, clean_environment, is_launch_variable, path_with_fake_slurm
 from tests.support.zygote import Zygote
@@ -22,6 +23,7 @@ def outside_any_launch(monkeypatch):
     yield
     monkeypatch.undo()
     assert "DISTINIT_EXPORTED" not in os.environ
+    session.current().close()
 
 
 @pytest.fixture(scope="session")

@@ -167,7 +167,7 @@ QUICK = (
 def assert_healthy(job):
     assert set(job.finish()) == {0}, job.output
     assert "ending the job" not in job.output
-    assert "guard" not in job.output.replace("guarded.py", "")
+    assert "guard" not in job.output
 
 
 @pytest.mark.parametrize("name", [pytest.param(name, marks=() if name in QUICK else slow) for name in CASES])
@@ -195,7 +195,7 @@ def test_torchruns_next_attempt(start):
     assert job.has("end.0") and job.has("end.1")
 
 
-def test_strangers_on_the_hubs_port_neither_end_nor_stall_the_job(start):
+def test_strangers_on_the_coordinators_port_neither_end_nor_stall_the_job(start):
     job = start(at={"step1": {"all": partial(wait_for, "go")}})
     job.wait_for("step1.0", "step1.1")
     address = ("127.0.0.1", *listening_ports(monitors_among(job.processes())[0]))
@@ -204,8 +204,9 @@ def test_strangers_on_the_hubs_port_neither_end_nor_stall_the_job(start):
         b"GET / HTTP/1.1\r\n\r\n",
         b"\xff" * 5000,
         b"[" * 60_000 + b"\n",
-        b'{"kind": "hello", "rank": 5, "secret": "\\ud800"}\n{"kind": "failed", "text": "x"}\n',
-        b'{"kind": "hello", "rank": [], "secret": null}\n',
+        b'{"type": "Hello", "rank": 5, "host": "", "secret": "\\ud800"}\n'
+        b'{"type": "Failed", "cause": "x", "status": 1}\n',
+        b'{"type": "Hello", "host": "", "rank": [], "secret": null}\n',
     ):
         with socket.create_connection(address) as stranger:
             stranger.sendall(garbage)

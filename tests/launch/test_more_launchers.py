@@ -9,7 +9,6 @@ from lightning_distinit.errors import LaunchError
 from lightning_distinit.launch import detect
 from lightning_distinit.launch.process import Ancestor, Process, Task
 from lightning_distinit.launch.request import own_gpus
-from lightning_distinit.rendezvous import address
 from lightning_distinit.rendezvous.address import complete
 from tests.launch import recordings
 
@@ -42,10 +41,12 @@ def test_mpirun_rsh_gives_the_whole_place(prefix):
 
 
 def test_mpirun_rsh_needs_an_address_on_several_nodes_only():
-    assert len({complete(read(mpirun_rsh("MV2", rank, 1)), 1).main_port for rank in range(2)} - {None}) == 1
-    assert complete(read(mpirun_rsh("MV2", 3, 2) | {"MASTER_ADDR": "a"}), 1).main_port
+    assert (
+        len({complete(read(mpirun_rsh("MV2", rank, 1)), 1, {}).main_port for rank in range(2)} - {None}) == 1
+    )
+    assert complete(read(mpirun_rsh("MV2", 3, 2) | {"MASTER_ADDR": "a"}), 1, {}).main_port
     with pytest.raises(LaunchError, match="Set MASTER_ADDR"):
-        complete(read(mpirun_rsh("MV2", 3, 2)), 1)
+        complete(read(mpirun_rsh("MV2", 3, 2)), 1, {})
 
 
 def test_a_flux_task_knows_its_rank_and_one_task_leaves_the_ranks_to_lightning():
@@ -57,7 +58,7 @@ def test_a_flux_task_knows_its_rank_and_one_task_leaves_the_ranks_to_lightning()
 
 def test_flux_jobs_of_one_name_in_two_instances_take_different_ports():
     jobs = [environment("flux", FLUX_JOB_NNODES=1, FLUX_URI=f"local:///tmp/flux-{name}") for name in "ab"]
-    assert len({complete(read(job), 1).main_port for job in jobs}) == 2
+    assert len({complete(read(job), 1, {}).main_port for job in jobs}) == 2
 
 
 def serve_pmi(connection):
@@ -84,8 +85,7 @@ def test_flux_tasks_on_several_nodes_learn_rank_0s_host_over_pmi(monkeypatch):
     found = set()
     with ours:
         for task in (0, 3):
-            monkeypatch.setattr(address, "_answers", {})
-            launch = complete(read(environment("flux", task)), 10)
+            launch = complete(read(environment("flux", task)), 10, {})
             found.add((launch.main_address, launch.main_port, launch.job))
     server.join()
     assert [host for host, _, _ in found] == [socket.gethostname()]

@@ -11,11 +11,10 @@ import psutil
 
 def has_agreed_to_stop():
     """Whether this rank knows the point at which all ranks will stop, and has yet to reach it."""
-    from lightning_distinit.ending import guard
+    from lightning_distinit import session
 
-    agreement = guard.current.agreement
-    # The last two stay true after a stop that the script has caught, so the first is read first.
-    return agreement.is_pending and agreement._decided.is_set() and agreement._stop is not None
+    agreement = session.current().runs[0].agreement
+    return agreement.is_pending and agreement.decision is not None
 
 
 def monitors_among(processes):
@@ -30,21 +29,26 @@ def listening_ports(process):
 
 def set_seconds_to_destroy_the_group(seconds):
     """Shorten the time that a successful rank waits for ``destroy_process_group``."""
-    from lightning_distinit.ending import teardown
+    set_deadline("DESTROY_AFTER_SUCCESS", seconds)
 
-    _replace(teardown, "_SECONDS_AFTER_SUCCESS", seconds)
+
+def set_deadline(name, seconds):
+    """Only in this process: the monitors and the coordinator keep theirs."""
+    from lightning_distinit import deadlines
+
+    _replace(deadlines, name, seconds)
 
 
 def collectives_so_far():
-    from lightning_distinit import upstream
+    from lightning_distinit.compat import c10d
 
-    return upstream.collectives_so_far()
+    return c10d.collective_count()
 
 
 def default_group_timeout(device):
-    from lightning_distinit import upstream
+    from lightning_distinit.compat import c10d
 
-    return upstream.default_group_timeout(device)
+    return c10d.default_group_timeout(device)
 
 
 def replace_cpu_share_measurement(measure):
