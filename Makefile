@@ -7,14 +7,15 @@ CLUSTER_PACKAGES := slurmd slurmctld slurm-client slurm-wlm-basic-plugins munge 
 NUMA_PACKAGES := qemu-system-x86 busybox-static cpio
 PLATFORMS ?= .venv-platforms
 OLDEST ?= .venv-oldest
-OLDEST_TESTS := tests/frontends/test_jobs.py tests/frontends/test_strategies.py tests/trainer/test_sizes.py \
-	tests/ending/test_preemption.py
+OLDEST_TESTS := tests/frontends tests/parallel tests/release tests/ending/test_preemption.py \
+	tests/trainer/test_sizes.py tests/trainer/test_speed.py tests/trainer/test_teardown.py
 
 # $(call debian,PACKAGES) installs them unless all are there.
 debian = test "$$(dpkg-query -W -f '$${db:Status-Status}\n' $(1) 2>/dev/null | grep -cx installed)" = $(words $(1)) \
 	|| { apt-get update -qq && DEBIAN_FRONTEND=noninteractive apt-get install -qq --no-install-recommends $(1); }
 
-.PHONY: demo test test-slow test-browser test-cluster test-gpu test-numa test-platforms test-oldest test-package bench lint
+.PHONY: demo test test-slow test-browser test-cluster test-gpu test-numa test-platforms test-oldest test-package bench \
+	format lint
 
 demo: $(ENVIRONMENT)
 	$(PYTHON) examples/train.py --devices 2
@@ -47,7 +48,7 @@ test-platforms: $(PLATFORMS)/installed
 	PYTHONDONTWRITEBYTECODE= $(PLATFORMS)/bin/python -B -m pytest -m platforms --numprocesses 2
 
 test-oldest: $(OLDEST)/installed
-	$(OLDEST)/bin/python -m pytest --numprocesses 2 $(OLDEST_TESTS)
+	$(OLDEST)/bin/python -m pytest --numprocesses 2 -rfEs $(OLDEST_TESTS)
 
 test-package: $(ENVIRONMENT)
 	$(PYTHON) -m pytest -m package
@@ -55,6 +56,10 @@ test-package: $(ENVIRONMENT)
 bench: $(ENVIRONMENT)
 	$(PYTHON) -m pip install --quiet matplotlib
 	$(PYTHON) -m benchmarks.step_time $(OPTIONS)
+
+format: $(ENVIRONMENT)
+	$(PYTHON) -m ruff check --fix-only .
+	$(PYTHON) -m ruff format .
 
 lint: $(ENVIRONMENT)
 	$(PYTHON) -m ruff check .
@@ -80,6 +85,14 @@ $(PLATFORMS)/installed: constraints.txt Makefile | $(ENVIRONMENT)
 	$(call overlay,$(PLATFORMS),--no-compile deepspeed 'ray[train]' transformers matplotlib)
 	touch $@
 
-$(OLDEST)/installed: pyproject.toml | $(ENVIRONMENT)
-	$(call overlay,$(OLDEST),--no-deps lightning==2.4.0 pytorch-lightning==2.4.0)
+# The oldest Python, torch and Lightning that pyproject.toml allows. conda-forge has that torch for CPUs alone,
+# while PyPI's build for x86-64 Linux brings gigabytes of CUDA libraries.
+$(OLDEST)/installed: pyproject.toml Makefile
+	@command -v micromamba >/dev/null \
+		|| { echo "make test-oldest needs micromamba on the PATH, to install Python 3.10 and torch 2.6." >&2; exit 1; }
+	rm -rf $(OLDEST)
+	micromamba create --quiet --yes --prefix $(abspath $(OLDEST)) --override-channels --channel conda-forge \
+		python=3.10 'pytorch=2.6.0=cpu_generic*' pip
+	$(OLDEST)/bin/python -m pip install --quiet torch==2.6.0 lightning==2.4.0 pytorch-lightning==2.4.0 \
+		--editable '.[dev]'
 	touch $@

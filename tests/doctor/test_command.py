@@ -20,6 +20,7 @@ from tests.doctor.reading import findings, the_report
 from tests.support.forked import bare_ranks
 from tests.support.platforms import sagemaker
 from tests.support.processes import ROOT, carrying, clean_environment, free_port, run, run_together, tagged
+from tests.support.requirements import needs_named_gloo_threads
 
 pytestmark = pytest.mark.timeout(120)
 DOCTOR = [sys.executable, "-m", "lightning_distinit", "doctor"]
@@ -132,6 +133,7 @@ collectives._PERIOD -= int(os.environ["RANK"])
     assert findings(ranks.finish(1)) == expected
 
 
+@needs_named_gloo_threads
 def test_a_slowed_rank_is_named(ranks):
     ranks.start(bare_ranks(2))
     ranks.await_group(1)
@@ -159,6 +161,7 @@ def test_a_taken_port_ends_all_ranks_with_one_report(ranks):
     assert len(report["ranks"]) == 2
 
 
+@needs_named_gloo_threads
 def test_a_collective_that_hangs_on_a_stopped_rank_is_reported(ranks):
     ranks.start(bare_ranks(2), "--timeout", 4)
     ranks.await_group(1)
@@ -166,6 +169,7 @@ def test_a_collective_that_hangs_on_a_stopped_rank_is_reported(ranks):
     assert findings(ranks.finish(1, [0])) == [("silent-ranks", [1])]
 
 
+@needs_named_gloo_threads
 def test_when_rank_0_is_killed_another_reports(ranks):
     ranks.start(bare_ranks(2), "--timeout", 3600)
     ranks.await_group(0)

@@ -9,9 +9,10 @@ import pytest
 from tests.frontends.checks import KILL, TRAIN, assert_rank_1_is_named, assert_trained_as_one
 from tests.frontends.train import FRONT_ENDS
 from tests.support.processes import free_port, run
+from tests.support.requirements import needs_fully_shard_on_cpu, with_mark
 
 
-@pytest.mark.parametrize("front_end", FRONT_ENDS)
+@pytest.mark.parametrize("front_end", with_mark(FRONT_ENDS, "model_parallel", needs_fully_shard_on_cpu))
 def test_it_trains_as_one_job_on_its_own_cores_and_exits_quietly(start, tmp_path, front_end):
     job = start(command=[TRAIN, front_end, tmp_path])
     assert job.finish() == [0, 0], job.output
@@ -29,7 +30,7 @@ def test_an_exception_ends_the_job_and_is_shown_once(start, tmp_path, front_end)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("front_end", FRONT_ENDS)
+@pytest.mark.parametrize("front_end", with_mark(FRONT_ENDS, "model_parallel", needs_fully_shard_on_cpu))
 def test_under_torchrun_with_a_rank_killed(start, tmp_path, front_end):
     job = start(launcher="torchrun", command=[TRAIN, front_end, tmp_path, KILL])
     assert job.finish(150) == [1], job.output

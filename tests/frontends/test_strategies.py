@@ -20,6 +20,7 @@ from lightning_distinit import AffinityMixin, SlurmAutoEnv, fabric
 from tests.support.forked import slurm_ranks, succeed, values
 from tests.support.model import Witness, loader
 from tests.support.processes import free_port, run
+from tests.support.requirements import needs_fully_shard_on_cpu
 
 TREES = {
     "lightning_distinit": ("lightning.pytorch", "Trainer"),
@@ -187,6 +188,7 @@ def stop_and_resume_shards():
     return len(list(Path("stop").glob("*.distcp")))
 
 
+@needs_fully_shard_on_cpu
 def test_a_preempted_sharded_job_loses_no_step():
     assert values(stop_and_resume_shards, slurm_ranks(2, SLURM_NTASKS_PER_NODE=2)) == [2, 2]
 

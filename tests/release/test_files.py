@@ -13,6 +13,7 @@ import yaml
 from tests.release import job
 from tests.release.job import STORED
 from tests.support.forked import bare_ranks, succeed, values
+from tests.support.requirements import needs_versions_of_stored_configs
 
 SEEN = json.loads((STORED / "seen.json").read_text())
 REQUEUED = f"slurm-{job.JOB_ID}-fit1.ckpt"
@@ -68,6 +69,7 @@ def test_a_stop_writes_the_same_file_as_before(tmp_path, with_fake_scontrol, sto
     assert log.read_text() == commands
 
 
+@needs_versions_of_stored_configs
 def test_the_saved_config_trains_and_is_saved_with_the_same_values(tmp_path):
     outcomes = succeed(job.run_cli, bare_ranks(2), tmp_path, [f"--config={STORED / 'config.yaml'}"])
     assert sorted(outcomes[0].value + outcomes[1].value) == list(range(job.SAMPLES))
@@ -76,6 +78,7 @@ def test_the_saved_config_trains_and_is_saved_with_the_same_values(tmp_path):
 
 
 @pytest.mark.parametrize(("name", "package", "module", "strategy"), job.PRINTED_CONFIGS)
+@needs_versions_of_stored_configs
 def test_a_printed_config_builds_our_classes(name, package, module, strategy):
     (config,) = values(build_from_config, [{}], name, package, module, strategy)
     check_same_classes(config, name)

@@ -14,6 +14,7 @@ from lightning_distinit import upstream
 from lightning_distinit.placement import gloo
 from tests.support.forked import bare_ranks, succeed, values
 from tests.support.model import Witness, fit, loader, make_trainer
+from tests.support.requirements import needs_named_gloo_threads, needs_sigterm_broadcast
 
 
 class Counter(Callback):
@@ -34,6 +35,7 @@ def test_a_step_has_no_collective_but_the_gradients():
     assert values(collectives_in_the_last_step, bare_ranks(2), {}) == [1, 1]
 
 
+@needs_sigterm_broadcast
 def test_without_the_guard_lightning_keeps_its_own_broadcast():
     assert values(collectives_in_the_last_step, bare_ranks(2), {"failure_guard": False}) == [2, 2]
 
@@ -82,11 +84,13 @@ def come_and_go(strategy):
 ONE_EACH = {"affinity": [[min(os.sched_getaffinity(0))], [max(os.sched_getaffinity(0))]]}
 
 
+@needs_named_gloo_threads
 def test_gloos_polling_thread_preempts_nobody_on_a_rank_with_one_cpu():
     assert values(fit_as_if_alone, bare_ranks(2), ONE_EACH) == [[os.SCHED_OTHER, os.SCHED_BATCH]] * 2
     assert values(fit_as_if_alone, bare_ranks(2), {"affinity": None}) == [[os.SCHED_OTHER] * 2] * 2
 
 
+@needs_named_gloo_threads
 def test_gloos_polling_thread_does_not_queue_behind_another_process():
     expected = [[os.SCHED_OTHER] * 2, [os.SCHED_OTHER, os.SCHED_BATCH]]
     assert values(come_and_go, bare_ranks(2), ONE_EACH) == [expected] * 2
