@@ -63,7 +63,7 @@ def main():
     print("| Ranks | Connections | Messages | All join | Agree on a stop | All hear of a death |")
     for count in (16, 128, 1024):
         simulate(count)
-    seconds = min(timeit.repeat(Agreement(0, print).pass_boundary, number=100_000, repeat=5)) / 100_000
+    seconds = min(timeit.repeat(StopAgreement(0, print).pass_boundary, number=100_000, repeat=5)) / 100_000
     print(f"A step's boundary: {seconds * 1e9:.0f} ns")
 
 

@@ -19,6 +19,7 @@ from tests.support.actions import ask_to_stop
 from tests.support.forked import slurm_ranks, succeed, values
 from tests.support.model import Witness, loader
 from tests.support.processes import free_port, run
+from tests.support.requirements import needs_fully_shard_on_cpu
 from tests.support.scripts import python
 
 TREES = {
@@ -181,6 +182,7 @@ def stop_and_resume_shards():
     return len(list(Path("stop").glob("*.distcp")))
 
 
+@needs_fully_shard_on_cpu
 def test_a_preempted_sharded_job_loses_no_step():
     assert values(stop_and_resume_shards, slurm_ranks(2, SLURM_NTASKS_PER_NODE=2)) == [2, 2]
 

@@ -161,7 +161,7 @@ def bind_under_open_mpi(a, b, both):
     ranks = [RankResources(0, None, frozenset({a})), RankResources(1, None, binding.allowed_cpus())]
     placed = binding.bind("exclusive", ranks, 1, launcher="openmpi")
     assert placed.cpus == {b} and "--bind-to none" in placed.notices[0]
-    os.environ["OMPI_MCA_hwloc_base_binding_policy"] = "none"
+    os.environ.update(OMPI_MCA_hwloc_base_binding_policy="none")
     assert not binding.bind("exclusive", ranks, 1, launcher="openmpi").notices
 
 
