@@ -12,6 +12,7 @@ from multiprocessing import get_context
 from lightning_distinit.monitor import messages
 from lightning_distinit.monitor.connection import Connection
 from lightning_distinit.monitor.coordinator import Coordinator
+from lightning_distinit.monitor.stop_agreement import StopAgreement
 
 
 class Ranks:
@@ -43,9 +44,9 @@ def simulate(count):
         ranks.send([connection], messages.Hello(rank, f"node{rank // 8}", "secret"))
     ranks.expect(messages.Ready)
     joined = time.perf_counter()
-    ranks.send(ranks.connections[-1:], messages.StopRequested("received SIGTERM", 60))
+    ranks.send(ranks.connections[-1:], messages.StopRequested("received SIGTERM"))
     ranks.expect(messages.ReportPosition)
-    ranks.send(ranks.connections, messages.Position((1, 7, 0), 0, 0.1))
+    ranks.send(ranks.connections, messages.Position((1, 7, 0)))
     ranks.expect(messages.StopAt)
     agreed = time.perf_counter()
     ranks.connections.pop().socket.close()

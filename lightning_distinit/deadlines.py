@@ -1,11 +1,16 @@
-"""Every time limit, in seconds, after which we end a process or give up on something that it is doing."""
+"""Every time limit, in seconds, after which we end a process or give up on something that it is doing.
+
+A stop has none: after SIGTERM, a rank that is still working has all the time that the scheduler gives it.
+"""
 
 # After an exception has left a run.
 
-#: For the other ranks to raise too. If all do, their ``on_exception`` hooks may use collectives.
-RAISE_TOGETHER = 2.0
+#: For the other ranks to raise too, while they are still working. If all do, hooks may use collectives.
+RAISE_TOGETHER = 30.0
 #: For a rank that has raised alone, and keeps another rank waiting, to let the exception end the process.
 HANDLE_ALONE = 4.0
+#: For a collective to complete, before its rank counts as waiting for the one that has raised.
+COLLECTIVE = 2.0
 #: For the coordinator to name the rank whose end has broken a collective.
 CAUSE = 2.0
 #: The same, when a rank is exiting: its status is known only at the very end of its exit.
@@ -13,32 +18,32 @@ CAUSE_OF_EXIT = 7.0
 
 # After the job has failed.
 
-#: For a rank's thread to confirm that it has heard. Otherwise the rank holds the GIL, and is killed.
+#: For a rank with no work left to confirm that it has heard. Otherwise it holds the GIL, and is killed.
 RESPOND = 1.5
-#: For the loggers of a rank that has not failed itself.
-FLUSH = 2.5
-#: For a rank to finish a checkpoint that it is writing, or the exit work after its own exception.
-EXIT_WORK = 5.0
+#: For the loggers of a rank that has not raised itself.
+FLUSH = 30.0
+#: For a rank to finish a checkpoint, the handling of its own exception, and its exit handlers.
+EXIT_WORK = 300.0
 #: For threads that are not daemons, once the main thread of a failed or stopped rank has ended.
-THREADS = 5.0
+THREADS = 30.0
+#: For the destructors of native libraries, which run after Python has ended.
+NATIVE_EXIT = 10.0
 
 # After a signal.
 
-#: For the ranks to reach the agreed step, if nothing will be saved there.
-STOP = 5.0
-#: The same, if a checkpoint will be saved.
-STOP_AND_SAVE = 60.0
-#: Two steps' time is added to those two, up to this much.
-SLOW_STEPS = 60.0
-#: For the checkpoint at the agreed step.
-SAVE = 600.0
+#: Until we say which rank the others are waiting for.
+STOP_NOTICE = 30.0
+#: For all ranks to lie idle in different collectives, before a stop counts as one that can't be reached.
+DEADLOCK = 30.0
 #: For the main thread to notice Ctrl-C.
 CTRL_C = 3.0
 
 # The network.
 
-#: For a host to answer the kernel's keep-alive probes.
-SILENCE = 40
+#: Until we name a host that doesn't answer the kernel's keep-alive probes.
+SILENCE = 40.0
+#: For the other ranks to make progress after that, unless ``stall_timeout`` is set.
+OUTAGE = 180.0
 
 # At exit.
 

@@ -11,6 +11,7 @@ from contextlib import ExitStack
 from typing import TYPE_CHECKING
 from weakref import WeakKeyDictionary
 
+from lightning_distinit.compat import exit_status
 from lightning_distinit.errors import LaunchError
 from lightning_distinit.launch import Launch, detect, exports
 from lightning_distinit.launch.process import inspect_process, own_identity
@@ -95,8 +96,13 @@ class Session:
         if self._teardown is None:
             from lightning_distinit.teardown import GroupTeardown
 
-            self._teardown = GroupTeardown()
+            self._teardown = GroupTeardown(self._skip_native_cleanup)
         return self._teardown
+
+    def _skip_native_cleanup(self) -> None:
+        exit_status.skip_native_cleanup()
+        if self.monitor:
+            self.monitor.exit_reporter.register()  # Or the monitor would never learn our status.
 
     def launch_variables(self) -> dict[str, str]:
         return {**os.environ, **({"DISTINIT_LAUNCHER": self.forced_launcher} if self.forced_launcher else {})}

@@ -25,16 +25,16 @@ class SignalHandlers:
     def install(
         self, numbers: Collection[int], on_signal: Callable[[int], None], wakeup: socket.socket | None
     ) -> None:
-        """Handle these signals, and Ctrl-C unless the user does. Only the main thread can.
+        """Handle these signals. Only the main thread can.
 
         A Python handler waits for the main thread, which may be stuck. But Python writes each signal's number
-        to ``wakeup`` at once.
+        to ``wakeup`` at once. With that socket, Ctrl-C is handled too, unless the user does so.
         """
         if not is_main_thread():
             return
         self.restore()
         self._on_signal, self._pid = on_signal, os.getpid()
-        is_ctrl_c_plain = signal.getsignal(signal.SIGINT) is signal.default_int_handler
+        is_ctrl_c_plain = wakeup is not None and signal.getsignal(signal.SIGINT) is signal.default_int_handler
         for number in (*numbers, *[signal.SIGINT] * is_ctrl_c_plain):
             self._earlier[number] = signal.signal(number, self._handle)
         if wakeup is not None:

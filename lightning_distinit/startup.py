@@ -5,6 +5,7 @@ import os
 import socket
 import sys
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import asdict, dataclass
 from datetime import timedelta
 from functools import partial
@@ -67,8 +68,9 @@ def start_rank(session: Session, config: StartConfig) -> tuple[Launch, torch.dev
     )
     assert session.launch is not None
     launch, assignment = session.launch, joined.assignment
-    is_wanted = config.options.under(launch).failure_guard
-    if notice := start_monitors(session, launch, joined.exchange, config.children, is_wanted=is_wanted):
+    if notice := start_monitors(
+        session, launch, joined.exchange, config.children, config.options.under(launch)
+    ):
         assignment.notices.append(notice)
     device = devices[assignment.local_rank % len(devices) if assignment.gpu is None else assignment.gpu]
     session.device, session.sees_all_gpus = device, assignment.sees_all_gpus
@@ -162,7 +164,8 @@ def _announce(session: Session, launch: Launch, backend: str, sent: list[Any]) -
         table = report.table(launch, backend, reports)
         # Not through a handler: most scripts have none that would show it.
         if session.is_first(table) and _log.level <= logging.INFO:
-            print(table, file=sys.stderr, flush=True)
+            with suppress(OSError, ValueError):  # The pipe is broken or closed, or the disk is full.
+                print(table, file=sys.stderr, flush=True)
         for notice, text in report.merged_notices(reports).items():
             session.warn_once(text, key=notice)
     return [None] * len(reports)

@@ -20,15 +20,15 @@ import torch
 import torch.distributed as dist
 
 from lightning_distinit import deadlines
-from lightning_distinit.compat import exit_status
 from lightning_distinit.signals import is_main_thread
 
 _log = logging.getLogger("lightning_distinit")
 _SECONDS_AS_USUAL = 1.0
+_SECONDS_BETWEEN_LOOKS = 0.25
 
 
 class _Destroyer:
-    """Destroys the group from a thread. That starts early, as Python 3.12 can't start one at exit."""
+    """Destroys the group from a thread. The thread also ends if somebody else destroys it."""
 
     def __init__(self) -> None:
         self._device: torch.device | None = None
@@ -55,8 +55,12 @@ class _Destroyer:
             _log.warning("The process group was not destroyed in %g s; going on without that.", deadline)
         return has_ended
 
+    @property
+    def is_waiting(self) -> bool:
+        return self._thread.is_alive()
+
     def cancel(self) -> None:
-        if self._thread.is_alive():  # In a forked child it isn't, and the event's lock may be held.
+        if self.is_waiting:  # In a forked child it isn't, and the event's lock may be held.
             self._begin.set()
 
     def wait(self, seconds: float) -> bool:
@@ -64,7 +68,8 @@ class _Destroyer:
         return not self._thread.is_alive()
 
     def _destroy(self) -> None:
-        self._begin.wait()
+        while not self._begin.wait(_SECONDS_BETWEEN_LOOKS) and dist.is_initialized():
+            pass
         try:
             if self._device is None or not dist.is_initialized():
                 return
@@ -86,13 +91,14 @@ class _Destroyer:
 class GroupTeardown:
     """Destroys the group when asked or at exit, and then ends the ranks that this process has started."""
 
-    def __init__(self) -> None:
+    def __init__(self, on_stuck_at_exit: Callable[[], None]) -> None:
+        self._on_stuck_at_exit = on_stuck_at_exit
         self._device: torch.device | None = None  # Set once there is a group that is ours to destroy.
         self._timeout = 1800.0
         self._own_group: weakref.ref[dist.ProcessGroup] | None = None
         self._children: list[subprocess.Popen[bytes]] = []
         self._has_failed = False
-        self._standby = _Destroyer()
+        self._standby: _Destroyer | None = None
         self._stuck: _Destroyer | None = None
         atexit.register(self._at_exit)
 
@@ -102,6 +108,10 @@ class GroupTeardown:
 
     def expect_group(self, device: torch.device, timeout: timedelta) -> None:
         self._device, self._timeout = device, timeout.total_seconds()
+        # Python 3.12 can't start a thread at exit. But a lone CPU rank's destroy has nothing to wait for.
+        may_hang = dist.is_initialized() and (device.type != "cpu" or dist.get_world_size() > 1)
+        if sys.version_info >= (3, 12) and may_hang and not (self._standby and self._standby.is_waiting):
+            self._standby = _Destroyer()
 
     def note_own_group(self) -> None:
         assert dist.group.WORLD is not None
@@ -116,7 +126,8 @@ class GroupTeardown:
     def close(self) -> None:
         """Do nothing at exit."""
         atexit.unregister(self._at_exit)
-        self._standby.cancel()
+        if self._standby:
+            self._standby.cancel()
 
     @contextmanager
     def watching(self, children: Callable[[], Iterable[subprocess.Popen[bytes]]]) -> Iterator[None]:
@@ -152,12 +163,17 @@ class GroupTeardown:
     def _at_exit(self) -> None:
         is_uncaught = getattr(sys, "last_value", None) is not None
         has_failed = self._has_failed or is_uncaught
-        is_done = not self._stuck and self._standby.run(
-            self._device, self._timeout, has_failed=has_failed, is_exit=True
-        )
+        is_done = not self._stuck
+        if is_done and self.owns_group:
+            try:
+                destroyer = self._standby if self._standby and self._standby.is_waiting else _Destroyer()
+            except RuntimeError:  # No thread can start any more.
+                dist.destroy_process_group()
+            else:
+                is_done = destroyer.run(self._device, self._timeout, has_failed=has_failed, is_exit=True)
         with _ctrl_c_ignored():
             if not is_done:
-                exit_status.skip_native_cleanup()
+                self._on_stuck_at_exit()
             if is_uncaught:
                 self._end_children()
 

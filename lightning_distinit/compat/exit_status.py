@@ -28,10 +28,11 @@ class ExitReporter:
         self._descriptor = os.dup(connection.fileno())
         libc = ctypes.CDLL(None)
         libc.fdopen.restype = ctypes.c_void_p
-        out, back = (ctypes.c_void_p(libc.fdopen(self._descriptor, mode)) for mode in (b"w", b"r"))
-        libc.setbuf(out, None)
-        libc["__cxa_atexit"](libc["fgetc"], back, None)
-        libc.on_exit(libc["fputc"], out)
+        self._out, self._back = (
+            ctypes.c_void_p(libc.fdopen(self._descriptor, mode)) for mode in (b"w", b"r")
+        )
+        libc.setbuf(self._out, None)
+        self.register()
         undo.callback(self._disconnect)
         exit_at_once = os._exit
 
@@ -41,6 +42,12 @@ class ExitReporter:
             exit_at_once(status)
 
         patch(undo, os, "_exit", report_and_exit)
+
+    def register(self) -> None:
+        """Put our handlers ahead of all that glibc has so far."""
+        libc = ctypes.CDLL(None)
+        libc["__cxa_atexit"](libc["fgetc"], self._back, None)
+        libc.on_exit(libc["fputc"], self._out)
 
     def report(self, status: int) -> None:
         with suppress(OSError):

@@ -18,8 +18,8 @@ def take_over_signals(
     the GPU before every step. No public hook runs late enough for a checkpoint that resumes exactly.
     ``after_batch`` is told whether the batch was the epoch's last. Returns whether the patch could be made.
     """
-    epochs, signals = trainer.fit_loop, getattr(trainer, "_signal_connector", None)
-    batches = epochs.epoch_loop
+    signals: Any = getattr(trainer, "_signal_connector", None)
+    epochs, batches = trainer.fit_loop, trainer.fit_loop.epoch_loop
     needed = (
         (signals, "register_signal_handlers"),
         (epochs, "on_advance_end"),
@@ -40,29 +40,60 @@ def take_over_signals(
         end_epoch()
         after_epoch()
 
+    def remember_handlers() -> None:
+        """Lightning's teardown puts these back, which removes any handler that was set during the run."""
+        if hasattr(signals, "_get_current_signal_handlers"):
+            signals._original_handlers = signals._get_current_signal_handlers()
+
     patch_method(undo, batches, "on_advance_end", on_batch_end)
     patch_method(undo, epochs, "on_advance_end", on_epoch_end)
     patch_method(undo, batches, "_broadcast_sigterm_tensor", lambda: None)
-    patch_method(undo, signals, "register_signal_handlers", lambda: None)
+    patch_method(undo, signals, "register_signal_handlers", remember_handlers)
     set_received_sigterm(trainer, False)
     return True
 
 
-def take_over_resuming(undo: ExitStack, trainer: Any, choose: Callable[[Any], Any]) -> None:
-    """Load ``choose(requested)``. Under Slurm, Lightning would load any ``hpc_ckpt_*`` that it finds."""
-    connector = getattr(trainer, "_checkpoint_connector", None)
-    select = getattr(connector, "_select_ckpt_path", None)
-    if select is None:
-        return
+def take_over_resuming(undo: ExitStack, trainer: Any, choose: Callable[[Any, Any], Any]) -> None:
+    """Load ``choose(requested, hpc_path)``, which is called once the ranks have joined.
 
-    def select_path(*args: Any, **kwargs: Any) -> Any:
+    Under Slurm, and with no ``ckpt_path``, Lightning would load any ``hpc_ckpt_*`` that it finds, even
+    another job's. That file is ``hpc_path``.
+    """
+    connector: Any = getattr(trainer, "_checkpoint_connector", None)
+    if not all(hasattr(type(connector), name) for name in ("_select_ckpt_path", "_hpc_resume_path")):
+        return
+    module, select, start = (
+        sys.modules[type(connector).__module__],
+        connector._select_ckpt_path,
+        connector.resume_start,
+    )
+
+    def select_path(state_fn: Any, ckpt_path: Any, *args: Any, **kwargs: Any) -> Any:
+        is_open = ckpt_path is None and not getattr(connector, "_user_managed", False)
+        hpc_path = connector._hpc_resume_path if is_open and module.SLURMEnvironment.detect() else None
+        only_once = undo.enter_context(ExitStack())
+
+        def start_from_choice(requested: Any = None, *args: Any, **kwargs: Any) -> None:
+            only_once.close()  # Callbacks may restore other checkpoints later.
+            start(choose(requested, hpc_path), *args, **kwargs)
+
+        patch_method(only_once, connector, "resume_start", start_from_choice)
         with ExitStack() as meanwhile:
-            outside_slurm = SimpleNamespace(detect=lambda: False)
-            patch(meanwhile, sys.modules[type(connector).__module__], "SLURMEnvironment", outside_slurm)
-            requested = select(*args, **kwargs)
-        return choose(requested)
+            patch(meanwhile, module, "SLURMEnvironment", SimpleNamespace(detect=lambda: False))
+            return select(state_fn, ckpt_path, *args, **kwargs)
 
     patch_method(undo, connector, "_select_ckpt_path", select_path)
+
+
+def skip_checkpoints_if(undo: ExitStack, trainer: Any, must_skip: Callable[[Any], bool]) -> None:
+    """Ask ``must_skip(path)`` before each save. The strategy hears only after shards are gathered."""
+    save = trainer.save_checkpoint
+
+    def save_unless_skipped(filepath: Any, *args: Any, **kwargs: Any) -> None:
+        if not must_skip(filepath):
+            save(filepath, *args, **kwargs)
+
+    patch_method(undo, trainer, "save_checkpoint", save_unless_skipped)
 
 
 def set_received_sigterm(trainer: Any, is_received: bool) -> None:

@@ -1,6 +1,5 @@
 """Our strategies, as mixins for any of Lightning's. The hooks stand in the order in which it calls them."""
 
-import logging
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from datetime import timedelta
@@ -32,7 +31,6 @@ else:
     _Strategy = object
 
 _T = TypeVar("_T")
-_log = logging.getLogger("lightning_distinit")
 
 
 class StrategyMixin(_Strategy):
@@ -377,11 +375,7 @@ class AffinityMixin(StrategyMixin):
     def save_checkpoint(
         self, checkpoint: dict[str, Any], filepath: str | Path, storage_options: Any = None
     ) -> None:
-        run = self._run
-        if run and run.is_broken:
-            _log.warning("lightning-distinit: %s is not saved, as a collective has failed.", filepath)
-            return
-        if run:
+        if run := self._run:
             run.on_save_checkpoint(checkpoint)
         super().save_checkpoint(checkpoint, filepath, storage_options)
 

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import torch
 from torch.utils.data import DataLoader
 
+from lightning_distinit import console
 from lightning_distinit.compat import lightning_loops
 from lightning_distinit.gpu import l2
 from lightning_distinit.gpu.l2_trial import Trial
@@ -45,19 +46,13 @@ class TrainerRun(Run):
         self._shapes: list[list[int]] = []
         self._resumption: data_position.Resumption | None = None
         self._l2_trial: Trial | None = None
-        saver = self._package.load("callbacks", "OnExceptionCheckpoint")
         self.config = RunConfig(
             stall_timeout=options.stall_timeout,
             stop_signals={int(signal.SIGTERM): SIGTERM},
             checkpoint=options.preemption_checkpoint if self._is_fit else None,
-            saves_on_sigterm=bool(options.preemption_checkpoint)
-            or any(
-                isinstance(callback, saver) or getattr(callback, "save_on_exception", False)
-                for callback in getattr(trainer, "callbacks", ())
-            ),
             flush=self._flush_loggers,
         )
-        if options.failure_guard:
+        if options.failure_guard and not self.is_nested:
             self._take_over_requeueing()
 
     def call(self, function: Callable[[], _T]) -> _T:
@@ -67,14 +62,16 @@ class TrainerRun(Run):
             self._stop_if(self.pass_boundary())
         except BaseException as error:
             self.fail(error, is_stop=self.has_stopped and isinstance(error, self._stop_exception))
+            lightning_loops.skip_checkpoints_if(self.undo, self.trainer, self._cannot_save)
             raise
         self.end()
         return result
 
     def on_ranks_joined(self) -> None:
         monitor = self.session.monitor
-        if monitor is None or monitor.world_size != self.trainer.world_size:
-            return
+        can_stop_alone = self._options.failure_guard and hasattr(signal, "pthread_sigmask")
+        if (monitor.world_size if monitor else int(can_stop_alone)) != self.trainer.world_size:
+            return  # Lightning handles signals and requeueing, as it would without us.
         if not lightning_loops.take_over_signals(
             self.undo, self.trainer, self._after_batch, self._after_epoch
         ):
@@ -103,8 +100,8 @@ class TrainerRun(Run):
                 self._shapes.append(shape)
             if self._resumption and not self._has_trained:
                 self._resumption.prepare(loader)
-        if self.monitor and isinstance(loader, DataLoader) and loader.num_workers:
-            shield_workers(self.undo, loader, self.config.stop_signals)
+        if (self.agreement or self.monitor) and isinstance(loader, DataLoader) and loader.num_workers:
+            shield_workers(self.undo, loader)
 
     def on_train_start(self) -> None:
         device = self.trainer.strategy.root_device
@@ -133,7 +130,7 @@ class TrainerRun(Run):
     def on_evaluation_start(self) -> None:
         if self._l2_trial:
             self._l2_trial.interrupt()
-        if not (self._is_fit and self.trainer.validating and self._would_lose_gradients()):
+        if not (self._is_fit and self.trainer.validating and lightning_loops.is_accumulating(self.trainer)):
             self._stop_if(self.pass_boundary(self._evaluation_batches()))
         if self.monitor:
             self.monitor.scan_children()
@@ -151,18 +148,13 @@ class TrainerRun(Run):
         return bool(self.config.checkpoint or self.config.requeue)
 
     def _after_batch(self, is_last: bool) -> None:
-        """The last batch's boundary comes after the epoch's own hooks."""
+        """Accumulated gradients are in no checkpoint. The last batch's boundary follows the epoch's hooks."""
         self._has_trained = True
-        if not is_last and not self._would_lose_gradients():
+        if not is_last and not lightning_loops.is_accumulating(self.trainer):
             self._stop_if(self.pass_boundary())
 
     def _after_epoch(self) -> None:
         self._stop_if(self.pass_boundary())
-
-    def _would_lose_gradients(self) -> bool:
-        """Gradients that have been accumulated are in no checkpoint."""
-        saves = self._is_resumable or self.config.saves_on_sigterm
-        return saves and lightning_loops.is_accumulating(self.trainer)
 
     def _evaluation_batches(self) -> int:
         """0 if the length is unknown. It may then differ between ranks, which can't stop in the middle."""
@@ -185,6 +177,27 @@ class TrainerRun(Run):
         self.trainer.save_checkpoint(path, weights_only=False)
         self.trainer.strategy.checkpoint_io.teardown()  # An asynchronous write must end first.
 
+    def _cannot_save(self, path: str | Path) -> bool:
+        """For the hooks that handle an exception."""
+        strategy = self.trainer.strategy
+        is_sharded = strategy.restore_checkpoint_after_setup or any(
+            hasattr(optimizer, "consolidate_state_dict") for optimizer in strategy.optimizers
+        )
+        if self.is_broken:
+            console.say(self.rank, f"{path} is not saved, as a collective has failed.")
+        elif is_sharded and not self.may_use_collectives():
+            console.say(
+                self.rank, f"{path} is not saved, as it needs the shards of ranks that have not raised."
+            )
+        else:
+            return False
+        return True
+
+    def _choose_checkpoint(self, requested: str | Path | None, hpc_path: str | None) -> str | Path | None:
+        if self.agreement is None:  # Lightning requeues this job, and so its checkpoint counts.
+            requested = hpc_path or requested
+        return self.config.requeue.choose(requested, self._step_of) if self.config.requeue else requested
+
     def _flush_loggers(self) -> None:
         for logger in self.trainer.loggers:
             logger.finalize("failed")
@@ -198,9 +211,7 @@ class TrainerRun(Run):
         if not (job and is_slurms and environment.auto_requeue):
             return
         requeue = Requeue(self.session, job, str(self.trainer.default_root_dir)) if self._is_fit else None
-        lightning_loops.take_over_resuming(
-            self.undo, self.trainer, lambda path: requeue.choose(path, self._step_of) if requeue else path
-        )
+        lightning_loops.take_over_resuming(self.undo, self.trainer, self._choose_checkpoint)
         signals = {int(environment.requeue_signal): REQUEUE} if environment.requeue_signal else {}
         self.config = replace(
             self.config, requeue=requeue, stop_signals={**self.config.stop_signals, **signals}

@@ -4,6 +4,7 @@ import atexit
 import enum
 import faulthandler
 import logging
+import math
 import multiprocessing
 import os
 import select
@@ -12,10 +13,10 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future, wait
+from concurrent.futures import FIRST_COMPLETED, Future, wait
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from lightning_distinit import deadlines
 from lightning_distinit.compat import c10d, interpreter
@@ -40,6 +41,7 @@ from lightning_distinit.monitor.messages import (
     RunStarted,
     Saving,
     ScanChildren,
+    SendHeartbeats,
     SignalReceived,
     StopAt,
 )
@@ -80,7 +82,9 @@ class _Phase(enum.Enum):
     IDLE = enum.auto()
     RUNNING = enum.auto()
     HANDLING = enum.auto()  # An exception has left the run, and the framework's hooks are handling it.
-    EXITING = enum.auto()  # An exception has left the script.
+    RAISED = enum.auto()  # That run has ended, and the script has the exception.
+    EXITING = enum.auto()  # The script has ended.
+    BLOCKED = enum.auto()  # The job has failed, and the main thread waits for the process to end.
 
 
 class MonitorClient:
@@ -93,13 +97,12 @@ class MonitorClient:
         self.has_coordinator = True
         self._sockets, self._undo = sockets, sockets.opened
         self._phase, self._run, self._callbacks = _Phase.IDLE, RunStarted(0), RunCallbacks()
-        self._progress = 0
+        self._progress = self._saves = 0
         self._failure: Future[EndJob] = Future()
         self._raised_together: dict[int, Future[bool]] = {}  # By run.
-        self._save_lock = threading.RLock()
-        self._is_any_rank_exiting = self._is_detached = False
+        self._is_any_rank_exiting = self._sends_heartbeats = self._is_detached = False
 
-        self._exit_reporter = ExitReporter(self._undo, sockets.status)
+        self.exit_reporter = ExitReporter(self._undo, sockets.status)
         if not faulthandler.is_enabled():
             faulthandler.enable(sockets.crash.fileno(), all_threads=False)
             self._undo.callback(faulthandler.disable)
@@ -110,14 +113,16 @@ class MonitorClient:
 
     def begin_run(self, run: RunStarted, callbacks: RunCallbacks) -> None:
         self._phase, self._run, self._callbacks = _Phase.RUNNING, run, callbacks
+        self._sends_heartbeats = bool(run.stall_timeout)
         if run.stall_timeout:
             faulthandler.register(DUMP_STACKS, 2, all_threads=True)
             self._undo.callback(faulthandler.unregister, DUMP_STACKS)
         self.send(run)
 
     def end_run(self) -> None:
+        self._sends_heartbeats = False
         if self._phase in (_Phase.RUNNING, _Phase.HANDLING):
-            self._phase = _Phase.IDLE
+            self._phase = _Phase.IDLE if self._phase is _Phase.RUNNING else _Phase.RAISED
             self.send(RunEnded())
 
     def note_progress(self) -> None:
@@ -131,18 +136,19 @@ class MonitorClient:
     def saving(self) -> Iterator[None]:
         """Meanwhile the job doesn't count as stalled, and a failure leaves this rank time to finish."""
         self._block_if_job_failed()
-        with self._save_lock:
-            self.send(Saving(True))
-            try:
-                yield
-            finally:
-                self.send(Saving(False))
+        self._saves += 1
+        self.send(Saving(True))
+        try:
+            yield
+        finally:
+            self._saves -= 1
+            self.send(Saving(self._saves > 0))
 
     def report_exception(self, error: BaseException) -> None:
         """An exception is leaving the run. If another rank's end has caused it, this doesn't return."""
         self.wait_for_cause(error)
         if self._phase is _Phase.RUNNING:
-            self._phase = _Phase.HANDLING
+            self._phase, self._sends_heartbeats = _Phase.HANDLING, True
             text, traceback = introspection.describe(error), introspection.traceback_of(error)
             self.send(Raised(text, traceback, c10d.collective_count()))
 
@@ -152,15 +158,17 @@ class MonitorClient:
             wait([self._failure], deadlines.CAUSE)
             if self._is_any_rank_exiting:
                 wait([self._failure], deadlines.CAUSE_OF_EXIT - deadlines.CAUSE)
-        self._block_if_job_failed()
+            if self._failure.done():
+                self._block()
 
     def may_use_collectives(self) -> bool:
         """Not while handling an exception that the other ranks don't have: they would never answer."""
         if self._phase is not _Phase.HANDLING or not self.has_coordinator:
             return True
         verdict = self._raised_together.setdefault(self._run.run, Future())
-        wait([verdict], deadlines.RAISE_TOGETHER + 2)
-        return verdict.done() and verdict.result()
+        either: list[Future[Any]] = [verdict, self._failure]
+        wait(either, deadlines.RAISE_TOGETHER + 2, FIRST_COMPLETED)
+        return verdict.done() and verdict.result() and not self._failure.done()
 
     def hook_uncaught_exceptions(self) -> None:
         interpreter.on_uncaught_exception(self._undo, self._on_uncaught)
@@ -170,12 +178,17 @@ class MonitorClient:
         self._is_detached = True
         if not in_fork:
             self.send(Leaving())
-            self._exit_reporter.report(0)
+            self.exit_reporter.report(0)
         self._undo.close()
 
     def _block_if_job_failed(self) -> None:
-        """The main thread must not train or save any more. The client's thread is ending the process."""
-        while self._failure.done() and self._phase is not _Phase.EXITING:
+        """A rank must not train on, nor begin a checkpoint except to handle its own exception."""
+        if self._failure.done() and self._phase in (_Phase.IDLE, _Phase.RUNNING):
+            self._block()
+
+    def _block(self) -> NoReturn:
+        self._phase = _Phase.BLOCKED
+        while True:
             with suppress(BaseException):
                 time.sleep(60)
 
@@ -187,11 +200,13 @@ class MonitorClient:
         self._phase, cause = _Phase.EXITING, f"raised {introspection.describe(error)}"
         self.send(Failed(cause))
         first = self._failure.result() if wait([self._failure], deadlines.CAUSE).done else None
-        if first is None or first.rank == self.rank or first.cause != cause:  # The same error is shown once.
+        # The same error is shown once: by the first rank that has it, unless its monitor has done so.
+        if first is None or first.cause != cause or (first.rank == self.rank and not first.traceback):
             show()
 
     def _at_exit(self) -> None:
         if not self._is_detached:
+            self._phase = _Phase.EXITING
             self.send(Exiting())
 
     # The rest runs in the client's thread.
@@ -208,22 +223,17 @@ class MonitorClient:
                 return
             for message in messages or ():
                 self._handle(message)
-            if self._needs_heartbeat():
-                facts = timer.seconds(), introspection.is_group_asynchronous(), introspection.is_in_debugger()
+            if self._sends_heartbeats:
+                facts = *timer.look(), introspection.is_group_asynchronous(), introspection.is_in_debugger()
                 self.send(Heartbeat(c10d.collective_count(), self._progress, *facts))
             control.flush()
-
-    def _needs_heartbeat(self) -> bool:
-        is_watched = (
-            self._run.stall_timeout or self.agreement.is_pending or self._run.run in self._raised_together
-        )
-        return self._phase is _Phase.HANDLING or (self._phase is _Phase.RUNNING and bool(is_watched))
 
     def _handle(self, message: Message) -> None:
         match message:
             case EndJob():
                 self._end_process(message)
             case ReportPosition():
+                self._sends_heartbeats = True
                 self.send(self.agreement.report_position())
             case StopAt():
                 self.agreement.decide(message)
@@ -231,6 +241,8 @@ class MonitorClient:
                 self._raised_together.setdefault(run, Future()).set_result(together)
             case SignalReceived(number):
                 self._callbacks.on_signal(number)
+            case SendHeartbeats():
+                self._sends_heartbeats = True
             case Exiting():
                 self._is_any_rank_exiting = True
             case Detach():
@@ -247,25 +259,40 @@ class MonitorClient:
             )
 
     def _end_process(self, failure: EndJob) -> None:
+        """End this rank at once, unless it has work of its own to finish first."""
         deadline = time.monotonic() + deadlines.EXIT_WORK
         self.send(EndingItself(deadlines.EXIT_WORK))
         self._failure.set_result(failure)
+        threads_deadline = math.inf
+        while self._has_own_work() and time.monotonic() < deadline:
+            if introspection.is_in_debugger():
+                self._is_detached = True
+                self.send(Detach())
+                return
+            if not threading.main_thread().is_alive():
+                threads_deadline = min(threads_deadline, time.monotonic() + deadlines.THREADS)
+            if time.monotonic() > threads_deadline and has_other_threads():
+                break
+            time.sleep(0.1)
         if self._phase is not _Phase.EXITING:
             flusher = threading.Thread(target=_quietly, args=(self._callbacks.flush,), daemon=True)
             with suppress(RuntimeError):  # No thread can start once the interpreter is exiting.
                 flusher.start()
                 flusher.join(deadlines.FLUSH)
-            self._save_lock.acquire(timeout=max(0.0, deadline - time.monotonic()))
             if multiprocessing.parent_process():  # The parent reports the first rank to exit.
                 time.sleep(1)
-        # A rank that has raised exits by itself, with the user's exit work, unless a thread holds it back.
-        while self._phase is _Phase.EXITING and time.monotonic() < deadline:
-            if introspection.is_in_debugger():
-                self._is_detached = True
-                self.send(Detach())
-                return
-            time.sleep(0.1)
         exit_now(failure.status)
+
+    def _has_own_work(self) -> bool:
+        """Saving, handling its own exception, or exiting; but not in a collective, which can't complete."""
+        is_busy = self._saves > 0 or self._phase in (_Phase.HANDLING, _Phase.RAISED, _Phase.EXITING)
+        return is_busy and self._phase is not _Phase.BLOCKED and not introspection.is_in_collective()
+
+
+def has_other_threads() -> bool:
+    """Whether any thread but the main one keeps the process from exiting."""
+    main = threading.main_thread()
+    return any(thread is not main and not thread.daemon for thread in threading.enumerate())
 
 
 def exit_now(status: int) -> NoReturn:

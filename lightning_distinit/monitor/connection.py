@@ -1,12 +1,16 @@
 """A socket that carries messages, and never blocks its sender."""
 
 import socket
+import struct
 import threading
 from collections import deque
 from contextlib import suppress
 
 from lightning_distinit import deadlines
 from lightning_distinit.monitor.messages import Message, decode, encode
+
+#: In Linux's tcp_info, the milliseconds since data and since an acknowledgement last came.
+_LAST_RECEIVED = struct.Struct("52xII")
 
 
 class Connection:
@@ -21,6 +25,14 @@ class Connection:
 
     def fileno(self) -> int:
         return self.socket.fileno()
+
+    @property
+    def is_silent(self) -> bool:
+        """Whether the other host has stopped answering. Its kernel does, however busy its processes are."""
+        with suppress(OSError, struct.error):
+            info = self.socket.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _LAST_RECEIVED.size)
+            return bool(self.timed_out or min(_LAST_RECEIVED.unpack(info)) > 1000 * deadlines.SILENCE)
+        return self.timed_out
 
     def send(self, message: Message) -> bool:
         """Safe in any thread, and in a signal handler. Returns whether everything has been sent."""
@@ -61,14 +73,13 @@ class Connection:
 
 
 def keep_alive(connection: socket.socket) -> None:
-    """Have the kernel probe an idle connection. The other kernel answers, however busy its processes are."""
+    """Have the kernel probe an idle connection, and never give it up: a link that is down may come back."""
     connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
     for option, value in (
         (socket.TCP_NODELAY, 1),
-        (socket.TCP_KEEPIDLE, 5),
+        (socket.TCP_KEEPIDLE, 3),
         (socket.TCP_KEEPINTVL, 3),
-        (socket.TCP_KEEPCNT, (deadlines.SILENCE - 5) // 3),
-        (socket.TCP_USER_TIMEOUT, deadlines.SILENCE * 1000),
+        (socket.TCP_USER_TIMEOUT, 2**31 - 1),
     ):
         with suppress(OSError):
             connection.setsockopt(socket.IPPROTO_TCP, option, value)

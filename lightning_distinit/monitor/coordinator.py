@@ -8,10 +8,20 @@ from contextlib import suppress
 
 from lightning_distinit.monitor import policies
 from lightning_distinit.monitor.connection import Connection, keep_alive
-from lightning_distinit.monitor.messages import ExitAllowed, Failed, Heartbeat, Hello, Message, Ready
+from lightning_distinit.monitor.messages import (
+    ExitAllowed,
+    Failed,
+    Heartbeat,
+    Hello,
+    Message,
+    Notice,
+    Ready,
+    Silent,
+)
 from lightning_distinit.monitor.state import JobState
 
 _TICK = 0.2
+_SECONDS_BETWEEN_SILENCE_CHECKS = 2.0
 _SECONDS_TO_JOIN = 60.0
 _LONGEST_HELLO = 1024
 _SPARE_CONNECTIONS = 64
@@ -22,13 +32,14 @@ class Coordinator:
 
     def __init__(self, listener: socket.socket, secret: str, world_size: int) -> None:
         self._listener, self._secret, self._world_size = listener, secret, world_size
-        self._job = JobState()
+        self._job = JobState(world_size)
         self._selector = selectors.DefaultSelector()
         self._strangers: dict[Connection, None] = {}  # The oldest first.
         self._rank_of: dict[Connection, int] = {}
         self._connection_of: dict[int, Connection] = {}
         self._joined: set[int] = set()
         self._backlogged: set[Connection] = set()
+        self._checked_at = 0.0
 
     def serve(self) -> None:
         """Returns when every rank that has joined is gone."""
@@ -37,7 +48,7 @@ class Coordinator:
         self._listener.setblocking(False)
         self._selector.register(self._listener, selectors.EVENT_READ)
         ticked = time.monotonic()
-        while self._connection_of or (not self._joined and self._job.now < _SECONDS_TO_JOIN):
+        while self._is_needed():
             has_news = False
             for key, _ in self._selector.select(_TICK):
                 if not isinstance(key.fileobj, Connection):
@@ -50,9 +61,23 @@ class Coordinator:
                     min(elapsed, 1.0)
                 )  # Time in which this process was suspended doesn't count.
                 self._backlogged = {connection for connection in self._backlogged if not connection.flush()}
+                self._check_silence()
             if has_news or is_tick:
                 for command in policies.decide(self._job):
                     self._deliver(command)
+
+    def _is_needed(self) -> bool:
+        if not self._joined:
+            return self._job.now < _SECONDS_TO_JOIN
+        if self._job.failure or self._job.is_finished:
+            return not all(connection.is_silent for connection in self._rank_of)
+        return bool(self._rank_of)
+
+    def _check_silence(self) -> None:
+        if self._job.now - self._checked_at >= _SECONDS_BETWEEN_SILENCE_CHECKS:
+            self._checked_at = self._job.now
+            for connection, rank in self._rank_of.items():
+                self._job.receive(rank, Silent(connection.is_silent))
 
     def _accept(self) -> None:
         try:
@@ -78,10 +103,8 @@ class Coordinator:
             return False
         rank = self._rank_of[connection]
         if messages is None:
-            silent = "can't be reached: its node or link is down"
-            messages = [
-                Failed(silent if connection.timed_out else "was killed (SIGKILL), and its monitor with it")
-            ]
+            killed = Failed("was killed (SIGKILL), and its monitor with it")
+            messages = [Silent(True) if connection.timed_out else killed]
             self._drop(connection)
         for message in messages:
             self._job.receive(rank, message)
@@ -109,7 +132,7 @@ class Coordinator:
         connection.socket.close()
 
     def _deliver(self, command: Message) -> None:
-        if isinstance(command, ExitAllowed) and command.rank != 0:
+        if isinstance(command, Notice) or (isinstance(command, ExitAllowed) and command.rank != 0):
             self._send(command.rank, command)
             return
         # Rank 0 comes last: once it has heard, it may exit and have its node cleared, this process included.

@@ -1,5 +1,7 @@
 """What an exception, or the main thread's stack, says about this rank."""
 
+import multiprocessing
+import opcode
 import re
 import sys
 import time
@@ -10,20 +12,35 @@ from types import FrameType
 import torch.distributed as dist
 
 from lightning_distinit.compat import interpreter
-from lightning_distinit.errors import LaunchError, shorten
+from lightning_distinit.errors import shorten
 
-_BROKEN_LINK = re.compile(
-    r"\bgloo\b|Connection (closed|reset) by peer|NCCL error|Lost the connection to rank"
-)
+#: gloo's errors are plain RuntimeErrors, which begin with the place in gloo's source that has thrown them.
+_GLOO_SOURCE = re.compile(r"\bgloo/[\w/]+\.(cc|h):\d+")
 _WAITING_IN = ("torch.distributed", "torch.autograd", "torch.nn.parallel")
+_IDLE_SHARE_OF_CPU = 0.02
 _DEBUGGERS = ("bdb", "pdb", "ipdb", "pudb", "pydevd", "_pydevd_bundle")
 
 
-def is_broken_collective(error: BaseException) -> bool:
-    """Whether another rank's end may have caused this error."""
-    if isinstance(error, RuntimeError | LaunchError) and _BROKEN_LINK.search(str(error)):
-        return True
-    return isinstance(error, dist.DistError)
+def is_broken_collective(error: BaseException | None) -> bool:
+    """Whether this error, or one that has led to it, was thrown by a backend or a store."""
+    seen = set()
+    while error is not None and id(error) not in seen:
+        if isinstance(error, dist.DistError) or (type(error) is RuntimeError and _is_from_gloo(error)):
+            return True
+        seen.add(id(error))
+        error = error.__cause__ or error.__context__
+    return False
+
+
+def _is_from_gloo(error: BaseException) -> bool:
+    """Not if Python code has raised it, whatever it quotes."""
+    trace = error.__traceback__
+    while trace and trace.tb_next:
+        trace = trace.tb_next
+    is_raised = (
+        trace is None or trace.tb_frame.f_code.co_code[trace.tb_lasti] == opcode.opmap["RAISE_VARARGS"]
+    )
+    return not is_raised and _GLOO_SOURCE.search(str(error)) is not None
 
 
 def describe(error: BaseException) -> str:
@@ -53,16 +70,29 @@ class WaitTimer:
 
     def __init__(self) -> None:
         self._frame: FrameType | None = None
-        self._since = 0.0
+        self._looked_at = self._cpu_time = self._waited = self._idle = 0.0
 
-    def seconds(self) -> float:
+    def look(self) -> tuple[float, str, float]:
+        """The fields ``waited``, ``call`` and ``idle`` of a heartbeat. Call it several times a second."""
         frame = interpreter.main_thread_frame()
         if frame and not str(frame.f_globals.get("__name__")).startswith(_WAITING_IN):
             frame = None
+        now, cpu_time = time.monotonic(), time.process_time() - time.thread_time()
+        seconds = min(now - self._looked_at, 1.0)  # Time in which the process was suspended doesn't count.
         if frame is None or frame is not self._frame:  # We hold the last, so no later call has that frame.
-            self._frame, self._since = frame, time.monotonic()
-            return 0.0
-        return time.monotonic() - self._since
+            self._waited = self._idle = 0.0
+        else:
+            self._waited += seconds
+            self._idle = (
+                self._idle + seconds if cpu_time - self._cpu_time < _IDLE_SHARE_OF_CPU * seconds else 0.0
+            )
+        self._frame, self._looked_at, self._cpu_time = frame, now, cpu_time
+        return self._waited, frame.f_code.co_name if frame else "", self._idle
+
+
+def is_in_collective() -> bool:
+    frame = interpreter.main_thread_frame()
+    return frame is not None and frame.f_globals.get("__name__") == dist.distributed_c10d.__name__
 
 
 def is_group_asynchronous() -> bool:
@@ -73,4 +103,5 @@ def is_group_asynchronous() -> bool:
 
 
 def is_interactive() -> bool:
-    return bool(sys.flags.inspect) or hasattr(sys, "ps1")
+    """Whether this process is a notebook's kernel or a prompt, and not a rank that one has forked."""
+    return (bool(sys.flags.inspect) or hasattr(sys, "ps1")) and multiprocessing.parent_process() is None

@@ -52,6 +52,10 @@ class Heartbeat(Message):
     """Rises whenever the run passes one of our hooks."""
     waited: float = 0.0
     """Seconds in the present collective or backward pass."""
+    call: str = ""
+    """The name of that function."""
+    idle: float = 0.0
+    """The last so many of those seconds in which the process has used next to no CPU time."""
     is_asynchronous: bool = False
     is_debugging: bool = False
 
@@ -97,7 +101,6 @@ class StopRequested(Message):
     """The rank asks all ranks to stop at one step. ``reason`` completes "rank 1 on node01 ..."."""
 
     reason: str
-    grace_period: float
 
 
 @dataclass(frozen=True)
@@ -108,12 +111,25 @@ class Position(Message):
     """The run, the step boundary in it, and the evaluation batch after that boundary."""
     batches: int = 0
     """The evaluation batches that this rank has between this boundary and the next."""
-    step_seconds: float = 0.0
 
 
 @dataclass(frozen=True)
 class StopReached(Message):
     """The rank has come to the agreed point."""
+
+
+@dataclass(frozen=True)
+class Suspended(Message):
+    """The rank's process has been stopped by a signal, or goes on again."""
+
+    is_suspended: bool
+
+
+@dataclass(frozen=True)
+class Silent(Message):
+    """The rank's host has stopped answering, or answers again. The receiver says this in the rank's name."""
+
+    is_silent: bool
 
 
 # From the coordinator to the ranks.
@@ -135,6 +151,20 @@ class EndJob(Message):
     traceback: str = ""
     stacks: tuple[int, ...] = ()
     """The ranks that print their Python stacks, in this order."""
+
+
+@dataclass(frozen=True)
+class Notice(Message):
+    """A line for the monitor of ``rank`` to print. Each ``topic`` is said once."""
+
+    rank: int
+    text: str
+    topic: str
+
+
+@dataclass(frozen=True)
+class SendHeartbeats(Message):
+    """Some policy needs to know how far the ranks have come, until their next run begins."""
 
 
 @dataclass(frozen=True)
@@ -169,7 +199,7 @@ class ExitAllowed(Message):
 
 @dataclass(frozen=True)
 class JobFinished(Message):
-    """All ranks have exited in order."""
+    """All ranks have exited in order, except any that can't be reached."""
 
 
 # Between a rank and its own monitor.

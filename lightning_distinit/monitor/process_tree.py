@@ -18,6 +18,8 @@ _SHARE_OF_TIME = 0.002
 class ProcessTree:
     """The processes that must end with a rank.
 
+    One that has left the rank's session, such as a detached uploader, is meant to outlive it.
+
     An orphan can't be traced to its parent, so the tree is scanned while the rank lives. Each process's start
     time is kept, because ids are reused.
     """
@@ -25,7 +27,7 @@ class ProcessTree:
     def __init__(self, pid: int, others: Collection[int]) -> None:
         """``others`` are children that are ranks themselves, and have monitors of their own."""
         self._pid, self._others = pid, others
-        self._started = _started(pid)
+        self._started, self._session = _started(pid), ""
         self._descendants: dict[int, str] = {}
         self._next_scan = 0.0
         self._pidfd = None
@@ -36,6 +38,9 @@ class ProcessTree:
         stat = _stat(self._pid)
         return bool(stat) and stat[19] == self._started and not int(stat[6]) & _EXITING
 
+    def is_suspended(self) -> bool:
+        return _stat(self._pid)[:1] in (["T"], ["t"])
+
     def scan_if_cheap(self) -> None:
         """On a crowded node a scan takes a while, and the training's cores must not pay for it."""
         if (began := time.monotonic()) >= self._next_scan:
@@ -43,13 +48,19 @@ class ProcessTree:
             self._next_scan = began + (time.monotonic() - began) / _SHARE_OF_TIME
 
     def scan(self) -> None:
+        if self.is_alive():
+            self._session = _session(self._pid) or self._session
         known = [pid for pid, started in self._descendants.items() if _started(pid) == started]
         found, waiting = set(), [*known, *([self._pid] if self.is_alive() else [])]
         children_of = (
             _children if os.access(f"/proc/self/task/{os.getpid()}/children", os.R_OK) else _all_children()
         )
         while waiting:
-            if (pid := waiting.pop()) not in found and pid not in self._others:
+            if (
+                (pid := waiting.pop()) not in found
+                and pid not in self._others
+                and _session(pid) == self._session
+            ):
                 found.add(pid)
                 waiting += children_of(pid)
         pids = found - {self._pid, os.getpid()}
@@ -86,6 +97,14 @@ class ProcessTree:
                 os.kill(pid, signal.SIGKILL)
 
 
+def has_only_helpers() -> bool:
+    """Whether this process has children, and all of them are our own helper processes."""
+    commands = [_read(f"/proc/{pid}/cmdline") for pid in _all_children()(os.getpid())]
+    return bool(commands) and all(
+        "\0-S\0" in command and "lightning_distinit" in command for command in commands
+    )
+
+
 def _read(path: str) -> str:
     try:
         descriptor = os.open(path, os.O_RDONLY)
@@ -107,6 +126,10 @@ def _stat(pid: int | str) -> list[str]:
 def _started(pid: int) -> str:
     stat = _stat(pid)
     return stat[19] if stat and stat[0] != "Z" else ""
+
+
+def _session(pid: int) -> str:
+    return "".join(_stat(pid)[3:4])
 
 
 def _entries(folder: str) -> Iterable[str]:

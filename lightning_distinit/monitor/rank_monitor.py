@@ -5,12 +5,13 @@ import re
 import selectors
 import signal
 import socket
-import threading
+import struct
 import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 
-from lightning_distinit import deadlines
+from lightning_distinit import console, deadlines
+from lightning_distinit.monitor import policies
 from lightning_distinit.monitor.connection import Connection
 from lightning_distinit.monitor.messages import (
     CoordinatorLost,
@@ -20,15 +21,22 @@ from lightning_distinit.monitor.messages import (
     EndJob,
     ExitAllowed,
     Exited,
+    Exiting,
     Failed,
     JobFinished,
     Leaving,
+    Message,
+    Notice,
     Ready,
-    RunStarted,
+    ReportPosition,
     ScanChildren,
     SignalReceived,
+    Silent,
+    Suspended,
 )
+from lightning_distinit.monitor.policies import network
 from lightning_distinit.monitor.process_tree import ProcessTree
+from lightning_distinit.monitor.state import JobState
 
 #: The signal on which a rank prints its Python stacks.
 DUMP_STACKS = signal.SIGRTMAX - 3 if hasattr(signal, "SIGRTMAX") else 0
@@ -48,22 +56,28 @@ class RankMonitor:
         pid: int,
         children: Sequence[int],
         coordinator_host: str,
+        is_interactive: bool,
     ) -> None:
         self._number, self._host, self._coordinator_host = rank, host, coordinator_host
         self._rank, self._coordinator = Connection(sockets["control"]), Connection(sockets["coordinator"])
         self._status, self._signals, self._crash = sockets["status"], sockets["signals"], sockets["crash"]
         self._coordinator_address = self._coordinator.socket.getpeername()[:2]
-        self._tree = ProcessTree(pid, children)
+        self._tree, self._pid, self._is_interactive = ProcessTree(pid, children), pid, is_interactive
+        for raw in (self._status, self._signals, self._crash):
+            raw.setsockopt(socket.SOL_SOCKET, socket.SO_PASSCRED, 1)
+        # This rank and rank 0, so that we can apply the network's policies when the coordinator is cut off.
+        self._job = JobState(2)
+        self._job.join(0, coordinator_host)
+        self._job.join(rank, host)
+        self._own = self._job.ranks[rank]
         self._selector = selectors.DefaultSelector()
         self._timers: dict[str, tuple[float, Callable[[], object]]] = {}
-        self._printers: list[threading.Thread] = []
-        self._run = RunStarted(0)
         self._failure: EndJob | None = None
         self._exit_status: int | None = None
         self._crash_report = ""
         self._has_children = bool(children)
         self._has_coordinator, self._has_rank_0_left = True, False
-        self._is_rank_gone = self._is_done = False
+        self._is_rank_gone = self._is_rank_exiting = self._was_told_to_stop = self._is_done = False
 
     def serve(self) -> None:
         for source, reader in (
@@ -88,8 +102,6 @@ class RankMonitor:
                     action()
             if not (self._rank.flush() & self._coordinator.flush()):
                 self._after(0.05, "flush", lambda: None)
-        for printer in self._printers:
-            printer.join(1)
 
     def _after(self, seconds: float, name: str, action: Callable[[], object]) -> None:
         self._timers[name] = (time.monotonic() + seconds, action)
@@ -105,6 +117,25 @@ class RankMonitor:
             self._tree.scan_if_cheap()
         if not self._tree.is_alive():  # A child that C code has forked may be holding the sockets open.
             self._once_after(0.05, "gone", self._on_rank_gone)
+        elif not self._failure:
+            if self._tree.is_suspended() != self._own.is_suspended:
+                self._report(Suspended(not self._own.is_suspended))
+            self._watch_link()
+
+    def _report(self, message: Message) -> None:
+        self._job.receive(self._number, message)
+        self._coordinator.send(message)
+
+    def _watch_link(self) -> None:
+        if self._number == 0 or (self._has_rank_0_left and self._exit_status is None):
+            return
+        self._job.advance(_TICK)
+        self._job.receive(0, Silent(is_silent := self._coordinator.is_silent))
+        if is_silent and self._exit_status is not None:
+            self._release()
+            return
+        for command in policies.decide(self._job, (network.host_silent, network.outage_stalls_job)):
+            self._obey(command)
 
     def _read_rank(self) -> None:
         messages = self._rank.receive()
@@ -123,11 +154,11 @@ class RankMonitor:
                 case Detach():
                     self._is_done = True
                 case Failed(cause) if not self._has_coordinator:
+                    self._is_rank_exiting = True
                     self._fail(EndJob(self._number, self._host, cause))
                 case _:
-                    if isinstance(message, RunStarted):
-                        self._run = message
-                    self._coordinator.send(message)
+                    self._is_rank_exiting |= isinstance(message, Failed | Exiting)
+                    self._report(message)
 
     def _read_coordinator(self) -> None:
         messages = self._coordinator.receive()
@@ -138,38 +169,44 @@ class RankMonitor:
                 self._release()
             elif self._has_rank_0_left:
                 self._rank.send(CoordinatorLost())
-            else:  # If rank 0 was killed too, it takes a moment to close its sockets.
-                self._after(0 if self._coordinator.timed_out else 1, "coordinator", self._on_coordinator_gone)
+            elif not self._coordinator.timed_out:
+                # If rank 0 was killed too, it takes a moment to close its sockets.
+                self._after(1, "coordinator", self._on_coordinator_gone)
         for message in messages or ():
-            match message:
-                case EndJob():
-                    self._fail(message)
-                case ExitAllowed(rank):
-                    self._has_rank_0_left |= rank == 0
-                    if rank == self._number and not self._waits_for_children():
-                        self._release()
-                case JobFinished():
+            self._obey(message)
+
+    def _obey(self, command: Message) -> None:
+        match command:
+            case EndJob():
+                self._fail(command)
+            case Notice(text=text):
+                console.say(self._number, text)
+            case ExitAllowed(rank):
+                self._has_rank_0_left |= rank == 0
+                if rank == self._number and not self._waits_for_children():
                     self._release()
-                case _:
-                    self._rank.send(message)
+            case JobFinished():
+                self._release()
+            case _:
+                self._was_told_to_stop |= isinstance(command, ReportPosition)
+                self._rank.send(command)
 
     def _on_coordinator_gone(self) -> None:
-        cause = f"can't be reached from {self._host}: a node or link is down"
-        if not self._coordinator.timed_out:
-            with suppress(
-                OSError
-            ):  # Rank 0 holds the coordinator's port too, so it is alive if that is open.
-                socket.create_connection(self._coordinator_address, 2).close()
-                self._rank.send(CoordinatorLost("The guard's coordinator process has died"))
+        try:  # Rank 0 holds the coordinator's port too, so it is alive unless that is closed.
+            socket.create_connection(self._coordinator_address, 2).close()
+        except OSError as error:
+            if isinstance(error, ConnectionRefusedError):
+                self._fail(EndJob(0, self._coordinator_host, "was killed (SIGKILL), and its monitor with it"))
                 return
-            cause = "was killed (SIGKILL), and its monitor with it"
-        self._fail(EndJob(0, self._coordinator_host, cause))
+        self._rank.send(CoordinatorLost("The guard's coordinator process has died"))
 
     def _read_status(self) -> None:
-        """The rank sends its status as it exits, and then waits until we close this socket."""
-        status = _receive(self._status)
+        """The rank sends its status as it exits, and then waits until we answer or close this socket."""
+        status = self._receive(self._status)
+        if status == b"":
+            return
         self._selector.unregister(self._status)
-        if not status:
+        if status is None:
             self._on_rank_gone()
             return
         self._exit_status = status[0]
@@ -192,7 +229,7 @@ class RankMonitor:
             self._is_done = True
         elif self._exit_status and not self._is_rank_gone:
             self._status.close()
-            self._after(deadlines.RESPOND, "kill", self._kill)
+            self._after(deadlines.NATIVE_EXIT, "kill", self._kill)
         else:  # It has gone, or is about to report success for a job that has failed.
             self._kill()
 
@@ -210,22 +247,25 @@ class RankMonitor:
             self._coordinator.send(Exited(0))
             self._after(_SECONDS_FOR_COORDINATOR if self._has_coordinator else 0, "release", self._release)
             return
-        failure = EndJob(self._number, self._host, _manner_of_death(status, self._crash_report))
+        # A scheduler's SIGTERM to the whole job stays pending here, as we block all signals.
+        was_told = self._was_told_to_stop or signal.SIGTERM in signal.sigpending()
+        failure = EndJob(self._number, self._host, _manner_of_death(status, self._crash_report, was_told))
         self._coordinator.send(Failed(failure.cause))
         self._after(1 if self._has_coordinator else 0, "fail", lambda: self._fail(failure))
 
     def _read_signals(self) -> None:
-        numbers = _receive(self._signals)
+        numbers = self._receive(self._signals)
         if numbers is None:
             self._selector.unregister(self._signals)
         for number in numbers or b"":
             self._rank.send(SignalReceived(number))
-            if number == signal.SIGINT and self._run.watches_ctrl_c:
+            self._was_told_to_stop |= number == signal.SIGTERM
+            if number == signal.SIGINT and self._own.run.watches_ctrl_c:
                 stuck = Failed("was interrupted (Ctrl-C) and did not respond", 128 + signal.SIGINT)
                 self._once_after(deadlines.CTRL_C, "ctrl-c", lambda: self._coordinator.send(stuck))  # noqa: B023
 
     def _read_crash(self) -> None:
-        while text := _receive(self._crash):
+        while text := self._receive(self._crash):
             self._crash_report += text.decode(errors="replace")
         if text is None and self._crash in self._selector.get_map():
             self._selector.unregister(self._crash)
@@ -237,51 +277,59 @@ class RankMonitor:
         self._tick()
         report = self._crash_report + (failure.traceback if failure.rank == self._number else "")
         cause = f"rank {failure.rank} on {failure.host} {failure.cause}"
-        self._print(f"{report}[rank {self._number}] lightning-distinit: ending the job: {cause}\n")
+        console.write(f"{report}[rank {self._number}] lightning-distinit: ending the job: {cause}\n")
         self._tree.signal_rank(signal.SIGCONT)
         if self._number in failure.stacks:
             time.sleep(0.1 + 0.1 * failure.stacks.index(self._number))  # The ranks may share their output.
-            self._print(f"The Python stacks of rank {self._number}:\n")
+            console.write(f"The Python stacks of rank {self._number}:\n")
             time.sleep(0.02)
             self._tree.signal_rank(DUMP_STACKS)
             time.sleep(0.1)
         if self._is_rank_gone or self._exit_status is not None:
             self._release()
+        elif self._is_interactive:  # The interpreter holds the user's work. Only its present call must end.
+            self._rank.send(CoordinatorLost())
+            self._rank.send(Detach())
+            if self._own.is_in_run:
+                self._tree.signal_rank(signal.SIGINT)
+            self._is_done = True
         else:
             self._rank.send(failure)
-            self._after(deadlines.RESPOND, "kill", self._kill)
+            # A rank that is saving or exiting may hold the GIL for a long time.
+            has_work = self._own.is_saving or self._own.exception or self._is_rank_exiting
+            self._after(deadlines.EXIT_WORK if has_work else deadlines.RESPOND, "kill", self._kill)
 
     def _kill(self) -> None:
         self._tree.end_all()
         self._is_done = True
 
-    def _print(self, text: str) -> None:
-        """From a thread, since a pipe that nobody reads must not keep the job alive."""
-        printer = threading.Thread(target=_write, args=(text.encode(errors="backslashreplace"),), daemon=True)
-        printer.start()
-        printer.join(0.2)
-        self._printers.append(printer)
+    def _receive(self, connection: socket.socket) -> bytes | None:
+        """Empty if the rank has sent nothing yet; ``None`` if it will send no more.
 
-
-def _write(text: bytes) -> None:
-    with suppress(OSError):
-        os.write(2, text)
-
-
-def _receive(connection: socket.socket) -> bytes | None:
-    """Empty if there is nothing yet; ``None`` if there will be no more."""
-    try:
-        return connection.recv(65_536, socket.MSG_DONTWAIT) or None
-    except BlockingIOError:
+        A child that C code has forked has the rank's handlers and sockets, so the sender is checked.
+        """
+        try:
+            data, credentials, _, _ = connection.recvmsg(65_536, socket.CMSG_SPACE(12), socket.MSG_DONTWAIT)
+        except BlockingIOError:
+            return b""
+        except OSError:
+            return None
+        if not data or not credentials or struct.unpack_from("i", credentials[0][2])[0] in (self._pid, 0):
+            return data or None
+        if connection is self._status:
+            with suppress(OSError):
+                connection.send(bytes(len(data)))  # Let the child exit.
         return b""
-    except OSError:
-        return None
 
 
-def _manner_of_death(status: int | None, crash_report: str) -> str:
+def _manner_of_death(status: int | None, crash_report: str, was_told_to_stop: bool) -> str:
     crash = re.match(r"Fatal Python error: (.*)", crash_report)
+    if status is None and crash:
+        return f"crashed: {crash[1]}"
+    if was_told_to_stop and status in (None, signal.SIGKILL):
+        return "was killed (SIGKILL) after the job was told to stop"
     if status is None:
-        return f"crashed: {crash[1]}" if crash else "died without a word: SIGKILL or another fatal signal"
+        return "died without a word: SIGKILL or another fatal signal"
     if not os.WIFSIGNALED(status):
         return f"exited with status {os.WEXITSTATUS(status)}"
     number = os.WTERMSIG(status)

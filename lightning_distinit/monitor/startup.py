@@ -1,5 +1,6 @@
 """Starts the coordinator and this rank's monitor, and connects to them."""
 
+import errno
 import json
 import os
 import secrets
@@ -11,31 +12,41 @@ from pathlib import Path
 from typing import Any
 
 from lightning_distinit.compat import exit_status
+from lightning_distinit.compat.child_processes import hide_helpers_from_wait
 from lightning_distinit.helper_process import start_helper
 from lightning_distinit.launch import Launch
 from lightning_distinit.launch.record import LOOPBACK
 from lightning_distinit.monitor.client import MonitorClient, RankSockets
 from lightning_distinit.monitor.connection import Connection, keep_alive
-from lightning_distinit.monitor.messages import Exited, Hello, Leaving, Ready, decode
+from lightning_distinit.monitor.introspection import is_interactive
+from lightning_distinit.monitor.messages import Exited, Hello, Ready, decode
+from lightning_distinit.monitor.process_tree import has_only_helpers
+from lightning_distinit.options import Options
 from lightning_distinit.rendezvous.join import Exchange
 from lightning_distinit.session import Session
 
 _SECONDS_TO_START = 30.0
-# The fork makes the process nobody's child, so the user's os.wait() and clean-up of children don't meet it.
-_BOOT = """import os, sys
-if os.fork(): os._exit(0)
-sys.path[0] = sys.argv[1]
-import lightning_distinit.monitor.__main__"""
+# Our package's folder comes last, as site-packages may hold an old backport of a standard module.
+_BOOT = """import sys
+sys.path[:] = [*filter(None, sys.path), sys.argv[1]]
+try:
+    from lightning_distinit.monitor.main import start
+    serve = start()
+except Exception as error:
+    print(f"{type(error).__name__}: {error}")
+    sys.exit(1)
+serve()"""
 
 
 def start_monitors(
-    session: Session, launch: Launch, exchange: Exchange, children: Sequence[int], *, is_wanted: bool
+    session: Session, launch: Launch, exchange: Exchange, children: Sequence[int], options: Options
 ) -> str | None:
     """See to it that all ranks have a monitor, or none. Returns a notice if they can't have one."""
     monitor = session.monitor
     if monitor and launch.world_size < monitor.world_size:  # This rank goes on alone for a while.
         return None
-    is_wanted = is_wanted and exit_status.is_supported()
+    # A lone rank has nobody to tell or to agree with.
+    is_wanted = options.failure_guard and (launch.world_size > 1 or options.stall_timeout is not None)
     is_ready = monitor is not None and monitor.has_coordinator and monitor.world_size == launch.world_size
     all_want, all_ready = exchange(
         [is_wanted, is_ready], lambda sent: [list(map(all, zip(*sent, strict=True)))] * len(sent)
@@ -44,37 +55,40 @@ def start_monitors(
         session.leave_monitors()
     if not all_want or all_ready:
         return None
-    sockets = _connect(launch, exchange, children)
-    if isinstance(sockets, str):
-        return (
-            f"The failure guard is off, and with it any stall_timeout and preemption_checkpoint: {sockets}."
-            " Let the nodes reach each other's ports, or pass failure_guard=False."
-        )
-    session.monitor = MonitorClient(sockets, launch.rank, launch.world_size)
+    if problem := _connect(session, launch, exchange, children):
+        return _notice(problem, options, launch.world_size)
+    if os.getpid() == 1 and session.is_first("adopted helpers"):
+        hide_helpers_from_wait(session.undo, has_only_helpers)
     return None
 
 
-def _connect(launch: Launch, exchange: Exchange, children: Sequence[int]) -> RankSockets | str:
-    """All ranks get their sockets, or all get the reason why not."""
-    endpoint, sockets, problem = None, None, None
+def _notice(problem: str, options: Options, world_size: int) -> str:
+    needed = ("stall_timeout", "preemption_checkpoint") if world_size > 1 else ("stall_timeout",)
+    lost = "".join(f" {name} has no effect." for name in needed if getattr(options, name) is not None)
+    if world_size > 1:
+        lost += " Failures, signals and requeueing are handled as without this package."
+    return f"The failure guard is off: {problem}.{lost} To do without it, pass failure_guard=False."
+
+
+def _connect(session: Session, launch: Launch, exchange: Exchange, children: Sequence[int]) -> str | None:
+    """Give the session its monitor. If any rank can't have one, all ranks return the reason."""
+    endpoint, problem = None, None if exit_status.is_supported() else "it needs Linux with glibc"
     with ExitStack() as opened:
         try:
-            endpoint = _start_coordinator(opened, launch) if launch.rank == 0 else None
+            endpoint = _start_coordinator(opened, launch) if launch.rank == 0 and not problem else None
         except OSError as error:
-            problem = f"rank 0 can't start its coordinator: {error}"
+            problem = f"rank 0 can't start the coordinator ({error})"
         endpoint = exchange(endpoint, lambda sent: [sent[0]] * len(sent))
         try:
-            sockets = _start_rank_monitor(opened, launch, endpoint, children) if endpoint else None
-        except OSError as error:
-            problem = f"rank {launch.rank} can't reach the coordinator on port {endpoint['port']}: {error}"
-        problem = exchange(problem, lambda sent: [next(filter(None, sent), None)] * len(sent))
-        if sockets and not problem:
-            sockets.opened.push(opened.pop_all())
-            return sockets
-        if sockets:
-            sockets.control.send(Leaving())
-            sockets.status.send(b"\0")
-    return str(problem)
+            if endpoint and not problem:
+                sockets = _start_rank_monitor(opened, launch, endpoint, children)
+                session.monitor = MonitorClient(sockets, launch.rank, launch.world_size)
+                sockets.opened.push(opened.pop_all())
+        except (OSError, RuntimeError) as error:  # RuntimeError: no more threads can start.
+            problem = f"rank {launch.rank} can't start its monitor ({error})"
+    if problem := exchange(problem, lambda sent: [next(filter(None, sent), None)] * len(sent)):
+        session.leave_monitors()
+    return problem
 
 
 def _start_coordinator(opened: ExitStack, launch: Launch) -> dict[str, Any]:
@@ -103,7 +117,14 @@ def _start_rank_monitor(
                 opened.enter_context(ours[name]).settimeout(None)  # Whatever the user's default is.
                 monitors_ends.enter_context(theirs[name])
             rank = {"rank": launch.rank, "host": socket.gethostname(), "pid": os.getpid()}
-            _spawn("monitor", theirs, **rank, children=list(children), coordinator_host=endpoint["host"])
+            _spawn(
+                "monitor",
+                theirs,
+                **rank,
+                children=list(children),
+                coordinator_host=endpoint["host"],
+                is_interactive=is_interactive(),
+            )
         _wait_until_ready(ours["control"])
     except OSError:
         coordinator.send(Exited(0))
@@ -125,7 +146,9 @@ def _join_coordinator(launch: Launch, endpoint: dict[str, Any]) -> Connection:
         else:
             keep_alive(connection.socket)
             return connection
-    raise failure
+    if failure.errno in (errno.EMFILE, errno.ENFILE):
+        raise failure
+    raise OSError(f"no answer from port {endpoint['port']} of rank 0, which every node must reach: {failure}")
 
 
 def _wait_until_ready(connection: socket.socket) -> None:
@@ -140,9 +163,11 @@ def _wait_until_ready(connection: socket.socket) -> None:
 
 def _spawn(role: str, sockets: dict[str, socket.socket], **settings: object) -> None:
     numbers = {name: connection.fileno() for name, connection in sockets.items()}
-    start_helper(
+    problem = start_helper(
         [sys.executable, "-S", "-c", _BOOT, str(Path(__file__).parents[2])],
         list(numbers.values()),
         json.dumps({"role": role, "sockets": numbers, **settings}).encode(),
         has_stderr=role != "coordinator",  # The coordinator may outlive rank 0, and hold its pipe open.
     )
+    if problem:
+        raise OSError(problem)

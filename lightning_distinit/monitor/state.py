@@ -11,6 +11,7 @@ from lightning_distinit.monitor.messages import (
     Heartbeat,
     JobFinished,
     Message,
+    Notice,
     Position,
     Raised,
     RaiseVerdict,
@@ -18,9 +19,12 @@ from lightning_distinit.monitor.messages import (
     RunEnded,
     RunStarted,
     Saving,
+    SendHeartbeats,
+    Silent,
     StopAt,
     StopReached,
     StopRequested,
+    Suspended,
 )
 
 
@@ -36,6 +40,8 @@ class RankState:
     heard_at: float = 0.0
     moved_at: float = 0.0
     is_saving: bool = False
+    is_suspended: bool = False
+    silent_since: float | None = None
     exception: Raised | None = None
     handling_since: float = 0.0
     """When it raised, or was last seen saving or in a debugger since."""
@@ -54,18 +60,17 @@ class Stop:
     """A stop that some rank has asked for."""
 
     asker: RankState
-    request: StopRequested
+    reason: str
     requested_at: float
     is_announced: bool = False
     point: tuple[int, ...] | None = None
-    reached_at: float = 0.0
-    """When the latest rank reached the point."""
 
 
 @dataclass
 class JobState:
     """``receive`` and ``advance`` bring the news, policies read it, and ``record`` notes their commands."""
 
+    world_size: int
     now: float = 0.0
     ranks: dict[int, RankState] = field(default_factory=dict)
     moved_at: float = 0.0
@@ -76,9 +81,14 @@ class JobState:
     first_raised_at: dict[int, float] = field(default_factory=dict)
     """By run."""
     stop: Stop | None = None
+    next_stop: Stop | None = None
+    """From a rank that has caught the present stop, while another has yet to reach it."""
 
     raised_together: dict[int, bool] = field(default_factory=dict)
     """The verdicts, by run."""
+    said: set[str] = field(default_factory=set)
+    """The topics of the notices so far."""
+    has_asked_for_heartbeats: bool = False
     has_announced_exit: bool = False
     is_finished: bool = False
     failure: EndJob | None = None
@@ -89,10 +99,18 @@ class JobState:
     def receive(self, number: int, message: Message) -> None:
         if (rank := self.ranks.get(number)) is None:
             return
-        rank.heard_at = self.now
+        if not isinstance(message, Silent | Suspended):
+            rank.heard_at = self.now
         match message:
+            case Silent(is_silent) if is_silent != (rank.silent_since is not None):
+                rank.silent_since = self.now if is_silent else None
+                if is_silent and not rank.run.stall_timeout:  # Nobody has been reporting progress so far.
+                    self.moved_at = self.now
+            case Suspended(is_suspended):
+                rank.is_suspended = is_suspended
             case RunStarted():
                 rank.run, rank.is_in_run, rank.exception, self.moved_at = message, True, None, self.now
+                self.has_asked_for_heartbeats = False
                 self._forget_caught_stop()
             case RunEnded():
                 rank.is_in_run, self.moved_at = False, self.now
@@ -103,23 +121,28 @@ class JobState:
             case Saving(is_saving):
                 rank.is_saving = is_saving
             case Raised():
-                rank.exception, rank.handling_since = message, self.now
+                rank.exception, rank.handling_since, self.moved_at = message, self.now, self.now
                 self.first_raised_at.setdefault(rank.run.run, self.now)
             case Exiting():
                 self.is_any_exiting = True
             case Exited() | Failed():
                 self.endings.setdefault(number, message)
             case StopRequested() if self.stop is None:
-                self.stop = Stop(rank, message, self.now)
+                self.stop = Stop(rank, message.reason, self.now)
+            case StopRequested() if rank.stopped_in not in (None, rank.run.run):
+                self.next_stop = self.next_stop or Stop(rank, message.reason, self.now)
             case Position() if self.stop and self.stop.point is None:
                 rank.position = message
             case StopReached() if self.stop:
-                rank.stopped_in, self.stop.reached_at = rank.run.run, self.now
+                rank.stopped_in = rank.run.run
                 self._forget_caught_stop()
 
     def advance(self, seconds: float) -> None:
+        """Let time pass, unless the whole job is suspended."""
+        ranks = [rank for rank in self.ranks.values() if rank.silent_since is None]
+        if ranks and all(rank.is_suspended for rank in ranks):
+            return
         self.now += seconds
-        ranks = self.ranks.values()
         latest = max((rank.run.run for rank in ranks if rank.is_in_run), default=0)
         for rank in ranks:
             if rank.is_excused:
@@ -134,6 +157,10 @@ class JobState:
                 self.failure = command
             case RaiseVerdict(run, together):
                 self.raised_together[run] = together
+            case Notice(topic=topic):
+                self.said.add(topic)
+            case SendHeartbeats():
+                self.has_asked_for_heartbeats = True
             case Exiting():
                 self.has_announced_exit = True
             case ExitAllowed(number):
@@ -151,6 +178,6 @@ class JobState:
         if self.stop is None or any(rank.stopped_in is None for rank in reversed(ranks)):
             return
         if any(rank.run.run != rank.stopped_in for rank in ranks):
-            self.stop = None
+            self.stop, self.next_stop = self.next_stop, None
             for rank in ranks:
                 rank.position = rank.stopped_in = None

@@ -2,7 +2,6 @@
 
 import socket
 import threading
-import time
 from collections.abc import Callable
 
 from lightning_distinit.monitor.messages import Message, Position, StopAt, StopReached, StopRequested
@@ -16,36 +15,32 @@ class StopAgreement:
         self._rank, self._send = rank, send
         # Run, boundary and batch, and the batches before the next boundary. One value, for the other thread.
         self._at = (0, 0, 0, 0)
-        self._passed_at = (0.0, 0.0)  # The last two points, which show how long a step takes.
         self._decided = threading.Event()
-        self._has_stopped = False
+        self.has_stopped = False
         self.is_pending = False
         self.decision: StopAt | None = None
 
     def begin_run(self) -> int:
         """Returns the run's number."""
-        self._at, self._passed_at = (self._at[0] + 1, 0, 0, 0), (time.monotonic(),) * 2
-        self._has_stopped = False
+        self._at, self.has_stopped = (self._at[0] + 1, 0, 0, 0), False
         return self._at[0]
 
-    def request(self, request: StopRequested) -> None:
-        if self._has_stopped:
+    def request(self, reason: str) -> None:
+        if self.has_stopped:
             return
         if self._send:
-            self._send(request)
-        else:
-            self.decide(StopAt((), self._rank, socket.gethostname(), request.reason))
+            self._send(StopRequested(reason))
+        elif not self.is_pending:  # This may be a signal handler, which must not re-enter the event's lock.
+            self.decide(StopAt((), self._rank, socket.gethostname(), reason))
 
     def pass_boundary(self, batches: int = 0) -> StopAt | None:
         """At a point that every rank passes. ``batches`` of an evaluation follow it, on this rank."""
         self._at = (self._at[0], self._at[1] + 1, 0, batches)
-        self._passed_at = (self._passed_at[1], time.monotonic())
         return self._check() if self.is_pending else None
 
     def pass_batch(self) -> StopAt | None:
         run, boundary, batch, batches = self._at
         self._at = (run, boundary, batch + 1, batches)
-        self._passed_at = (self._passed_at[1], time.monotonic())
         return self._check() if self.is_pending and batches else None
 
     def report_position(self) -> Position:
@@ -54,7 +49,7 @@ class StopAgreement:
         self._decided.clear()
         self.decision, self.is_pending = None, True
         *point, batches = self._at
-        return Position(tuple(point), batches, self._passed_at[1] - self._passed_at[0])
+        return Position(tuple(point), batches)
 
     def decide(self, decision: StopAt | None) -> None:
         self.decision, self.is_pending = decision, decision is not None
@@ -71,7 +66,7 @@ class StopAgreement:
         decision = self.decision
         if decision is None or self._at[:3] < decision.point:
             return None
-        self._has_stopped, self.is_pending = True, False
+        self.has_stopped, self.is_pending = True, False
         if send := self._send:
             send(StopReached())
         return decision

@@ -39,4 +39,5 @@ def _is_running(pid: int) -> bool:
 
 
 if __name__ == "__main__" and not os.fork():  # As nobody's child, it never meets the user's os.wait().
+    os.dup2(2, 1)  # Whoever has started us waits for standard output to close.
     keep(*map(int, sys.argv[1:]))

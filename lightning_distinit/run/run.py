@@ -2,7 +2,6 @@
 
 import atexit
 import signal
-import sys
 import threading
 import time
 from collections.abc import Callable, Mapping
@@ -11,15 +10,14 @@ from dataclasses import dataclass, field
 from datetime import timedelta
 from pathlib import Path
 
-from lightning_distinit import deadlines
+from lightning_distinit import console, deadlines
 from lightning_distinit.monitor import introspection
-from lightning_distinit.monitor.client import MonitorClient, RunCallbacks, exit_now
+from lightning_distinit.monitor.client import MonitorClient, RunCallbacks, exit_now, has_other_threads
 from lightning_distinit.monitor.messages import (
     STOPPED_STATUS,
     CtrlCHandled,
     RunStarted,
     StopAt,
-    StopRequested,
 )
 from lightning_distinit.monitor.stop_agreement import StopAgreement
 from lightning_distinit.run import slurm
@@ -43,7 +41,6 @@ class RunConfig:
     checkpoint: str | Path | None = None
     """Where to save on SIGTERM, or ahead of Slurm's time limit."""
     requeue: Requeue | None = None
-    saves_on_sigterm: bool = False
     flush: Callable[[], None] = lambda: None
     """Called from another thread, with little time, when another rank has failed."""
 
@@ -64,6 +61,8 @@ class Run:
         """Closed when the run ends or raises."""
         self.is_nested = any(run.config.has_steps for run in session.runs)
         self.monitor: MonitorClient | None = None
+        """``None`` in a job of one rank, which can stop without asking anybody."""
+        self.rank = 0
         self.agreement: StopAgreement | None = None
         """Set while this run decides where the ranks stop."""
         self.has_stopped = False
@@ -71,12 +70,12 @@ class Run:
         self._ctrl_c_at = 0.0
         session.runs.append(self)
 
-    def begin(self, config: RunConfig, monitor: MonitorClient) -> None:
-        self.config, self.monitor = config, monitor
+    def begin(self, config: RunConfig, monitor: MonitorClient | None) -> None:
+        self.config, self.monitor, self.rank = config, monitor, monitor.rank if monitor else 0
         if self.is_nested:
             return
-        self._take_charge(monitor)
-        if config.checkpoint and monitor.rank == 0:
+        self._take_charge()
+        if config.checkpoint and self.rank == 0:
             is_over = threading.Event()
             self.undo.callback(is_over.set)
             slurm.watch_time_limit(is_over, lambda: self.request_stop(TIME_LIMIT))
@@ -100,13 +99,15 @@ class Run:
         if self not in runs:
             return
         runs.remove(self)
-        if self.monitor and self.agreement:
-            self.session.workers.switch(False)
+        if self.agreement is None:
+            return
+        self.session.workers.switch(False)
+        if self.monitor:
             self.monitor.end_run()
-            if not self.has_stopped:
-                self.session.signals.restore()
-                if runs and runs[-1].monitor is self.monitor:
-                    runs[-1]._take_charge(self.monitor)
+        if not self.has_stopped:
+            self.session.signals.restore()
+            if runs and runs[-1].agreement and self.error is None:
+                runs[-1]._take_charge()
 
     def note_progress(self) -> None:
         if self.monitor:
@@ -123,32 +124,28 @@ class Run:
 
     def request_stop(self, reason: str) -> None:
         if self.agreement:
-            saves = reason != SIGTERM or self.config.saves_on_sigterm
-            self.agreement.request(
-                StopRequested(reason, deadlines.STOP_AND_SAVE if saves else deadlines.STOP)
-            )
+            self.agreement.request(reason)
 
     def stop(
         self, stop: StopAt, step: int, save: Callable[[str | Path], None], barrier: Callable[[], None]
     ) -> None:
         """Save and requeue at the agreed point. The front end then exits with ``STOPPED_STATUS``."""
-        assert self.monitor is not None
-        self.has_stopped, is_first = True, self.monitor.rank == 0
+        self.has_stopped, is_first = True, self.rank == 0
         self._prepare_exit()
-        self._say(f"stopping at step {step}: rank {stop.rank} on {stop.host} {stop.reason}")
+        console.say(self.rank, f"stopping at step {step}: rank {stop.rank} on {stop.host} {stop.reason}")
         requeue = self.config.requeue if stop.reason == REQUEUE else None
         if path := requeue.path if requeue else self.config.checkpoint:
             save(path)
             barrier()
             if is_first:
-                self._say(f"saved {path}")
+                console.say(self.rank, f"saved {path}")
         if requeue:
             with self.saving():
                 if is_first:
                     requeue.submit()
                 barrier()  # The first rank to exit may end the Slurm step.
         elif stop.reason == REQUEUE and is_first:
-            self._say("the job is not requeued, because only fit can be resumed")
+            console.say(self.rank, "the job is not requeued, because only fit can be resumed")
 
     def saving(self) -> AbstractContextManager[None]:
         return self.monitor.saving() if self.monitor else nullcontext()
@@ -163,17 +160,20 @@ class Run:
         """Whether a collective has failed, so that the weights can't be trusted."""
         return bool(self.monitor and self.error and introspection.is_broken_collective(self.error))
 
-    def _take_charge(self, monitor: MonitorClient) -> None:
-        config, signals = self.config, self.session.signals
-        self.agreement = monitor.agreement
-        signals.install(config.stop_signals, self._on_signal, monitor.wakeup)
+    def _take_charge(self) -> None:
+        config, monitor, signals = self.config, self.monitor, self.session.signals
+        self.agreement = monitor.agreement if monitor else StopAgreement(0, None)
+        signals.install(config.stop_signals, self._on_signal, monitor.wakeup if monitor else None)
+        self.session.workers.signals = frozenset(config.stop_signals)
         self.session.workers.switch(True)
+        if monitor is None:
+            return
         is_timed = config.stall_timeout and not introspection.is_in_debugger()
         started = RunStarted(
             run=self.agreement.begin_run(),
             stall_timeout=config.stall_timeout.total_seconds() if config.stall_timeout and is_timed else 0.0,
             has_steps=config.has_steps,
-            watches_ctrl_c=signals.handles(signal.SIGINT),
+            watches_ctrl_c=signals.handles(signal.SIGINT) and not introspection.is_interactive(),
         )
         monitor.begin_run(started, RunCallbacks(self._on_early_signal, config.flush))
 
@@ -188,7 +188,8 @@ class Run:
     def _on_early_signal(self, number: int) -> None:
         """In the monitor client's thread. The main thread may be in a collective, and see it much later."""
         if number in self.config.stop_signals:
-            self.request_stop(self.config.stop_signals[number])
+            if self.session.signals.handles(number):  # Otherwise the user has taken the signal over.
+                self.request_stop(self.config.stop_signals[number])
         elif number == signal.SIGINT and self.monitor:
             was_handled = time.monotonic() - self._ctrl_c_at < 1
             if was_handled or not self.session.signals.handles(number) or introspection.is_in_debugger():
@@ -202,12 +203,7 @@ class Run:
         def exit_despite_threads() -> None:
             threading.main_thread().join()
             time.sleep(deadlines.THREADS)
-            if signals.is_kept_for_exit and any(t.is_alive() and not t.daemon for t in threading.enumerate()):
+            if signals.is_kept_for_exit and has_other_threads():
                 exit_now(STOPPED_STATUS)
 
         threading.Thread(target=exit_despite_threads, name="distinit-exit", daemon=True).start()
-
-    def _say(self, text: str) -> None:
-        assert self.monitor is not None
-        sys.stderr.write(f"[rank {self.monitor.rank}] lightning-distinit: {text}\n")
-        sys.stderr.flush()

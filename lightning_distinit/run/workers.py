@@ -9,7 +9,6 @@ import copy
 import multiprocessing
 import os
 import signal
-from collections.abc import Collection
 from contextlib import ExitStack
 from multiprocessing.context import ForkProcess, SpawnProcess
 from multiprocessing.process import BaseProcess
@@ -23,7 +22,7 @@ from lightning_distinit.compat import dataloader
 _SECONDS_IN_A_HURRY = 0.2
 
 
-def shield_workers(undo: ExitStack, loader: DataLoader[Any], signals: Collection[int]) -> None:
+def shield_workers(undo: ExitStack, loader: DataLoader[Any]) -> None:
     """Give the loader a ``multiprocessing_context`` that starts such workers, with the same start method."""
     context, shield = loader.multiprocessing_context, session.current().workers
     method = context.get_start_method() if context else multiprocessing.get_start_method(allow_none=True)
@@ -32,7 +31,6 @@ def shield_workers(undo: ExitStack, loader: DataLoader[Any], signals: Collection
         return
     if shield.shared_flag is None:
         shield.shared_flag = multiprocessing.RawValue("b", True)
-    shield.signals = frozenset(map(int, signals))
     shielded: Any = copy.copy(context or multiprocessing.get_context(method))
     shielded.Process = _PROCESSES[method]
     loader.multiprocessing_context = shielded

@@ -34,25 +34,29 @@ def test_a_failure_under_mpi(cluster, launcher):
     assert "[rank 0] lightning-distinit: ending the job: rank 1 on" in finished.output
 
 
-def test_the_job_survives_a_short_outage_and_ends_when_a_link_stays_down(cluster, tmp_path):
+@pytest.mark.timeout(420)
+def test_the_job_survives_an_outage_and_ends_when_a_link_stays_down(cluster, tmp_path):
     # Each rank writes its own output and status: srun's own connection to node02 goes down too.
     at = {"step1": {"all": partial(wait_for, "restored")}, "step3": {"0": hold_gil, "1": carry_on}}
-    command = scenario(at=at, strategy={"stall_timeout": 500})
+    command = scenario(at=at, strategy={"stall_timeout": 65})
     rank = f"{command} >out.$SLURM_PROCID 2>&1; echo $? >status.$SLURM_PROCID"
     cluster.run(
         f"""
         trap 'ip link set to-node02 up' EXIT
         srun -N2 -n2 sh -c {shlex.quote(rank)} &
         until test -e mark.step1.0 -a -e mark.step1.1; do sleep 0.1; done
-        ip link set to-node02 down; sleep 15; ip link set to-node02 up
+        ip link set to-node02 down; sleep 48; ip link set to-node02 up
         touch mark.restored
         until test -e mark.step3.0 -a -e mark.step3.1 -o -e status.0; do sleep 0.1; done
-        sleep 12
         test ! -e status.0 -a ! -e status.1
+        cp out.0 first.0; cp out.1 first.1
         ip link set to-node02 down
-        timeout 60 sh -c 'until test -s status.0 -a -s status.1; do sleep 0.1; done'
-        """
+        timeout 100 sh -c 'until test -s status.0 -a -s status.1; do sleep 0.1; done'
+        """,
+        timeout=360,
     )
+    assert "node02 (rank 1) has not answered for 40 s" in (tmp_path / "first.0").read_text()
+    assert "node01 (rank 0) has not answered for 40 s" in (tmp_path / "first.1").read_text()
     assert "0" not in {(tmp_path / f"status.{rank}").read_text().strip() for rank in (0, 1)}
     assert "ending the job: rank 1 on node02 can't be reached" in (tmp_path / "out.0").read_text()
     assert "ending the job: rank 0 on node01 can't be reached from node02" in (tmp_path / "out.1").read_text()

@@ -83,6 +83,9 @@ class Job:
     def wait_for_exit(self, rank):
         self._wait(lambda: self.pids[rank] in self._zygote.statuses, 60, f"rank {rank} is still running")
 
+    def wait_until(self, is_done, complaint):
+        self._wait(is_done, 60, complaint)
+
     def pause(self, seconds):
         time.sleep(seconds)
 

@@ -1,16 +1,22 @@
 """Whoever fails, however and whenever: every process ends, and every survivor says why."""
 
+import atexit
 import os
 import re
 import signal
 import subprocess
+import threading
+import time
+from contextlib import suppress
 from functools import partial
+from pathlib import Path
 
 import pytest
 from lightning.pytorch.callbacks import OnExceptionCheckpoint
 
 from tests.ending.scenario import Model
 from tests.support.actions import (
+    ask_to_stop,
     barrier,
     boom,
     carry_on,
@@ -19,12 +25,14 @@ from tests.support.actions import (
     kill,
     kill_a_worker,
     linger,
+    mark,
     os_exit,
     segfault,
     sleep,
     sys_exit,
     wait_for,
 )
+from tests.support.internals import monitors_among, set_deadline
 
 BUG = "raised ValueError: the user's own bug"
 HOW = {
@@ -219,14 +227,111 @@ def test_ctrl_c(start, times, peers):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("peers", ["asleep", "GIL"])
-def test_sigterm_ends_ranks_that_reach_no_boundary(start, peers):
-    job = start(at={"step2": {"0": PEERS[peers], "1": carry_on}})
+def test_sigterm_ends_ranks_that_wait_in_different_collectives(start):
+    job = start(at={"step2": {"0": barrier, "1": carry_on}})
     _, second = job.wait_for("step2.0", "step2.1")
-    job.pause(0.5)
     job.signal(signal.SIGTERM, [second])
-    assert job.finish()[1] == 143
-    assert_all_name(job, [0, 1], 1, "received SIGTERM, and rank 0 reached no step boundary")
+    assert job.finish(90) == [143, 143], job.output
+    assert_all_name(job, [0, 1], 1, "received SIGTERM, but the ranks can't stop")
+
+
+@pytest.mark.parametrize("is_told", [False, True])
+def test_sigkill_is_blamed_on_memory_only_if_no_sigterm_came_first(start, is_told):
+    job = start(
+        at={"step2": {"0": idle, "1": [partial(wait_for, "step2.0"), *[ask_to_stop] * is_told, kill]}}
+    )
+    assert 0 not in job.finish()
+    assert_all_name(job, [0], 1, ".*SIGKILL")
+    assert ("after the job was told to stop" in job.output) == is_told, job.output
+    assert not (is_told and "memory" in job.output)
+
+
+def upload_slowly():
+    time.sleep(7)
+    mark("uploaded")
+
+
+def upload_at_exit():
+    atexit.register(upload_slowly)
+
+
+def upload_in_a_thread():
+    threading.Thread(target=upload_slowly).start()
+
+
+def upload_in_the_exception_hook():
+    OnExceptionCheckpoint.on_exception = lambda *_: upload_slowly()
+
+
+def upload_while_holding_the_gil():
+    OnExceptionCheckpoint.on_exception = lambda *_: (hold_gil(12), mark("uploaded"))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "prepare",
+    [upload_at_exit, upload_in_a_thread, upload_in_the_exception_hook, upload_while_holding_the_gil],
+)
+def test_the_failing_rank_finishes_its_work_and_the_other_does_not_wait(start, prepare):
+    job = start(callback="OnExceptionCheckpoint", at=at("step2", 1, [prepare, boom], "collective"))
+    assert job.finish() == [1, 1], job.output
+    assert job.has("uploaded")
+    assert_all_name(job, [0, 1], 1, BUG)
+    assert job.output.count("in boom") == 1, job.output
+
+
+def wait_at_exit():
+    atexit.register(lambda: (wait_for("go"), mark("uploaded")))
+
+
+def test_the_other_ranks_are_released_before_the_failing_rank_has_finished(start):
+    job = start(at=at("step2", 1, [wait_at_exit, boom], "asleep"))
+    job.wait_for_exit(0)
+    (job.folder / "mark.go").touch()
+    assert job.finish() == [1, 1], job.output
+    assert job.has("uploaded")
+
+
+@pytest.mark.slow
+def test_exit_work_that_never_ends_has_a_limit(start):
+    job = start(at=at("step2", 1, [partial(set_deadline, "EXIT_WORK", 2), wait_at_exit, boom], "asleep"))
+    assert job.finish() == [1, 1], job.output
+
+
+def lose_a_bucket():
+    raise RuntimeError("read failed in gloo/transport/tcp/pair.cc:1: [Errno 104] Connection reset by peer")
+
+
+def test_an_error_that_only_sounds_like_a_broken_collective_is_saved(start, tmp_path):
+    job = start(callback="OnExceptionCheckpoint", at={"step2": {"all": lose_a_bucket}})
+    assert job.finish() == [1, 1], job.output
+    assert (tmp_path / "on_exception.ckpt").exists()
+
+
+def catch_and_look_for_the_checkpoint(scenario, trainer):
+    with suppress(ValueError):
+        trainer.fit(Model(scenario))
+    assert Path("on_exception.ckpt").exists()
+
+
+@pytest.mark.slow
+def test_ranks_that_raise_seconds_apart_all_find_the_checkpoint(start):
+    at = {"step2": {"0": [partial(wait_for, "step2.1"), partial(sleep, 8), boom], "1": boom}}
+    job = start(callback="OnExceptionCheckpoint", main=catch_and_look_for_the_checkpoint, at=at)
+    assert job.finish() == [0, 0], job.output
+
+
+def start_a_detached_uploader():
+    script = "until test -e mark.go; do sleep 0.05; done; touch mark.uploaded"
+    subprocess.Popen(["sh", "-c", script], start_new_session=True)
+
+
+def test_a_detached_process_outlives_a_failed_job(start):
+    job = start(at={"after": {"0": [start_a_detached_uploader, partial(sys_exit, 3)], "1": idle}})
+    job.wait_until(lambda: not monitors_among(job.processes()) and job.has("after.0"), "the monitors remain")
+    (job.folder / "mark.go").touch()
+    assert job.finish() == [3, 1], job.output
+    assert job.has("uploaded")
 
 
 def test_a_survivors_logger_is_flushed(start, tmp_path):

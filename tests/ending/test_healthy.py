@@ -1,5 +1,6 @@
 """Jobs that look odd and are healthy. All must finish with status 0, and hear nothing of the guard."""
 
+import ctypes
 import io
 import multiprocessing
 import os
@@ -55,6 +56,15 @@ def use_forks():
     child.join()
     with suppress(ChildProcessError):
         os.wait()
+
+
+def fork_in_c():
+    """As a library does whose exec fails. The child keeps the rank's exit handlers and sockets."""
+    libc = ctypes.PyDLL(None)
+    for _ in range(2):
+        if (child := libc.fork()) == 0:
+            libc.exit(127)
+        assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 127
 
 
 def terminate_new_forks():
@@ -150,11 +160,13 @@ CASES = {
     "slow steps": {"step_seconds": 1, "strategy": STALL, "samples": 16, "trainer": {"max_epochs": 1}},
     "debugger": {"at": {"step1": {"1": sit_in_a_debugger}}, "strategy": STALL},
     "the Trainer is pickled": {"at": {"step1": {"all": pickle_the_trainer}}},
+    "a fork in C exits": {"at": {"step1": {"all": fork_in_c}}},
     "forked ranks": {"launcher": "fork"},
 }
 QUICK = (
     "plain",
     "forks",
+    "a fork in C exits",
     "a fork is terminated at once",
     "workers",
     "sys.exit(0)",
@@ -232,10 +244,11 @@ def test_a_helper_that_dies_alone_costs_a_warning(start, helper):
 
 
 @slow
-def test_a_suspended_job_has_not_stalled(start):
+@pytest.mark.parametrize("with_monitors", [True, False])
+def test_a_suspended_job_has_not_stalled(start, with_monitors):
     job = start(strategy=STALL, step_seconds=0.2)
     job.wait_for_history()
-    job.signal(signal.SIGSTOP)
-    job.pause(5)
+    job.signal(signal.SIGSTOP, None if with_monitors else job.pids)
+    job.pause(6)
     job.signal(signal.SIGCONT)
     assert_healthy(job)

@@ -154,11 +154,9 @@ def catch_the_stop_and_test(scenario, trainer):
 
 @slow
 def test_a_stop_can_be_caught_and_another_can_follow(start):
-    # A signal that comes before the coordinator has seen the new run counts as part of the first stop.
-    once_both_test = [partial(wait_for, "test0.0"), partial(sleep, 1)]
     at = {
         "step2": {"0": ask_to_stop},
-        "test0": {"0": wait_for_agreed_stop, "1": [once_both_test, ask_to_stop]},
+        "test0": {"0": wait_for_agreed_stop, "1": [partial(wait_for, "test0.0"), ask_to_stop]},
     }
     job = start(main=catch_the_stop_and_test, at=at)
     assert job.finish() == [143, 143], job.output
@@ -173,7 +171,7 @@ def test_validation_of_unknown_and_uneven_length_is_finished_first(start):
 
 
 @slow
-def test_steps_that_take_longer_than_the_deadline_are_waited_for(start):
+def test_steps_that_take_long_are_waited_for(start):
     job = start(step_seconds=6, at={"step1": {"0": partial(kill, signal.SIGTERM)}})
     assert job.finish() == [143, 143], job.output
     assert stopped_at(job) == 2

@@ -11,6 +11,7 @@ import pytest
 import torch
 from lightning.fabric import Fabric
 from lightning.pytorch import Callback, Trainer
+from lightning.pytorch.callbacks import OnExceptionCheckpoint
 from lightning.pytorch.strategies import DDPStrategy, DeepSpeedStrategy, SingleDeviceStrategy
 
 import lightning_distinit
@@ -185,6 +186,31 @@ def stop_and_resume_shards():
 @needs_fully_shard_on_cpu
 def test_a_preempted_sharded_job_loses_no_step():
     assert values(stop_and_resume_shards, slurm_ranks(2, SLURM_NTASKS_PER_NODE=2)) == [2, 2]
+
+
+class FailOnRank1(Callback):
+    def on_train_batch_start(self, trainer, *_):
+        if trainer.global_step == 2 and trainer.global_rank == 1:
+            raise ValueError("the user's own bug")
+
+
+def fail_with_shards():
+    strategy = lightning_distinit.AffinityModelParallelStrategy(2, 1, save_distributed_checkpoint=False)
+    callbacks = [FailOnRank1(), OnExceptionCheckpoint(".")]
+    trainer = Trainer(accelerator="cpu", strategy=strategy, max_epochs=1, callbacks=callbacks, logger=False)
+    trainer.fit(Sharded(), loader())
+
+
+@needs_fully_shard_on_cpu
+def test_one_ranks_exception_is_shown_although_a_callback_would_save_shards(start):
+    job = start(command=python(fail_with_shards), env={"SLURM_NTASKS_PER_NODE": 2})
+    assert job.finish() == [1, 1], job.output
+    assert (
+        job.output.count("ending the job: rank 1 on")
+        == job.output.count("raised ValueError: the user's")
+        == 2
+    )
+    assert "on_exception.ckpt is not saved, as it needs the shards" in job.output
 
 
 def save_shards_with_fabric():

@@ -81,7 +81,8 @@ def kill(number=signal.SIGKILL):
 
 
 def linger():
-    """Start a thread that keeps the interpreter from exiting."""
+    """Start a thread that keeps the interpreter from exiting, and shorten the time that it gets."""
+    internals.set_deadline("THREADS", 2)
     threading.Thread(target=idle).start()
 
 

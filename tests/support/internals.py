@@ -5,6 +5,7 @@ Each function imports what it needs, so that importing this module loads no torc
 
 import importlib
 import os
+from contextlib import contextmanager
 
 import psutil
 
@@ -15,6 +16,42 @@ def has_agreed_to_stop():
 
     agreement = session.current().runs[0].agreement
     return agreement.is_pending and agreement.decision is not None
+
+
+def has_monitor():
+    from lightning_distinit import session
+
+    return session.current().monitor is not None
+
+
+def pretend_to_lack_glibc():
+    from lightning_distinit.compat import exit_status
+
+    _replace(exit_status, "is_supported", lambda: False)
+
+
+def start_monitors_from(folder):
+    """Make the monitors import the package from this folder, as they would from site-packages."""
+    from lightning_distinit.monitor import startup
+
+    del os.environ["PYTHONPATH"]
+    _replace(startup, "__file__", str(folder / "lightning_distinit/monitor/startup.py"))
+
+
+@contextmanager
+def around_start_of_monitors(before, after):
+    from lightning_distinit import startup
+
+    def start(*arguments):
+        before()
+        try:
+            return original(*arguments)
+        finally:
+            after()
+
+    original = _replace(startup, "start_monitors", start)
+    yield
+    _replace(startup, "start_monitors", original)
 
 
 def monitors_among(processes):

@@ -56,7 +56,7 @@ class SlowToFree:
         sleep(4)
 
 
-def exit_while_the_destroy_hangs():
+def exit_while_the_destroy_hangs(status):
     global slow
     add_exit_work()
     internals.set_seconds_to_destroy_the_group(1)
@@ -65,15 +65,17 @@ def exit_while_the_destroy_hangs():
     slow = SlowToFree()  # The destroy, a wait in C++, returns while Python is finalising.
     stuck = partial(dist.HashStore().wait, ["never"], timedelta(seconds=3))
     dist.destroy_process_group = stuck
-    sys.exit(3 * dist.get_rank())
+    sys.exit(status)
 
 
-def test_a_destroy_that_hangs_changes_neither_the_status_nor_the_users_exit_work(zygote):
-    command = python(exit_while_the_destroy_hangs)
+@pytest.mark.parametrize("status", [0, pytest.param(3, marks=pytest.mark.slow)])
+def test_a_destroy_that_hangs_changes_neither_the_status_nor_the_users_exit_work(zygote, status):
+    command = python(exit_while_the_destroy_hangs, status)
     first, second = run_together([(command, env) for env in bare_ranks(2)], zygote=zygote)
-    assert (first.status, second.status) == (0, 3), first.output + second.output
+    assert (first.status, second.status) == (status, status), first.output + second.output
     for finished in (first, second):
         assert "not destroyed in 1 s" in finished.output
+        assert "without a word" not in finished.output
         assert "the user's own exit work" in finished.output
 
 

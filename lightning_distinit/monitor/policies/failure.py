@@ -14,6 +14,7 @@ from lightning_distinit.monitor.messages import (
     Message,
     Raised,
     RaiseVerdict,
+    SendHeartbeats,
 )
 from lightning_distinit.monitor.state import JobState, RankState
 
@@ -45,13 +46,15 @@ def rank_exited(job: JobState) -> Iterator[Message]:
 def ranks_raised(job: JobState) -> Iterator[Message]:
     """Say whether all ranks have raised at one place. Only then can their exception hooks use collectives."""
     for run in job.first_raised_at.keys() - job.raised_together.keys():
-        places = {
-            (rank.run.run, rank.exception and rank.exception.collectives) for rank in job.ranks.values()
-        }
-        if all(collectives is not None for _, collectives in places):
-            yield RaiseVerdict(run, together=len(places) == 1)
-        elif job.now - job.first_raised_at[run] > deadlines.RAISE_TOGETHER:
+        ranks = job.ranks.values()
+        raised = [rank.exception.collectives for rank in ranks if rank.exception and rank.run.run == run]
+        is_late = job.now - job.first_raised_at[run] > deadlines.RAISE_TOGETHER
+        if len(raised) == len(ranks):
+            yield RaiseVerdict(run, together=len(set(raised)) == 1 and len(ranks) == job.world_size)
+        elif not raised or is_late or any(_has_gone_past(rank, run, raised[0]) for rank in ranks):
             yield RaiseVerdict(run, together=False)
+        if not job.has_asked_for_heartbeats:
+            yield SendHeartbeats()
 
 
 def raised_alone(job: JobState) -> Iterator[Message]:
@@ -69,14 +72,21 @@ def _is_orderly(rank: RankState, exited: Exited) -> bool:
     return exited.status == 0 or (exited.status == STOPPED_STATUS and rank.stopped_in is not None)
 
 
+def _has_gone_past(rank: RankState, run: int, collectives: int) -> bool:
+    """Whether it is too late for this rank to raise where another has."""
+    if rank.run.run != run:
+        return rank.run.run > run
+    return not rank.exception and (not rank.is_in_run or rank.heartbeat.collectives > collectives)
+
+
 def _holds_up_others(job: JobState, rank: RankState, raised: Raised) -> bool:
-    peers = (peer for peer in job.ranks.values() if peer.is_in_run and peer.run.run == rank.run.run)
-    if rank.is_in_run:  # It is stuck in the exception hooks, and the others are not there with it.
+    """Whether the exception has left some rank in a collective that can't complete."""
+
+    def is_stuck(one: RankState) -> bool:
+        is_past = one.heartbeat.collectives > raised.collectives
+        return is_past and job.now - one.moved_at > deadlines.COLLECTIVE and not one.is_excused
+
+    peers = [peer for peer in job.ranks.values() if peer.is_in_run and peer.run.run == rank.run.run]
+    if rank.is_in_run and is_stuck(rank):  # One of its exception hooks has begun a collective.
         return any(not peer.exception or peer.exception.collectives != raised.collectives for peer in peers)
-    # The user has caught the exception. That is fine unless a peer waits for it in a collective.
-    return any(
-        not (peer.exception or peer.is_excused)
-        and peer.heartbeat.collectives > raised.collectives
-        and job.now - peer.moved_at > deadlines.RAISE_TOGETHER
-        for peer in peers
-    )
+    return any(not peer.exception and is_stuck(peer) for peer in peers)

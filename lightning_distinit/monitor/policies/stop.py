@@ -11,6 +11,7 @@ from lightning_distinit.monitor.messages import (
     STOPPED_STATUS,
     EndJob,
     Message,
+    Notice,
     Position,
     ReportPosition,
     StopAt,
@@ -28,22 +29,34 @@ def agree_on_point(job: JobState) -> Iterator[Message]:
     if not stop.is_announced:
         yield ReportPosition()
     elif positions and len(positions) == len(job.ranks):
-        yield StopAt(stop_point(positions), stop.asker.number, stop.asker.host, stop.request.reason)
+        yield StopAt(stop_point(positions), stop.asker.number, stop.asker.host, stop.reason)
 
 
-def stop_overdue(job: JobState) -> Iterator[Message]:
-    """End the job when a rank doesn't reach the point in time, or the checkpoint there takes too long."""
-    stop, ranks = job.stop, job.ranks.values()
-    if stop is None:
+def stop_delayed(job: JobState) -> Iterator[Message]:
+    """Say which rank the stop is waiting for. A rank that is still working has no deadline of ours."""
+    stop = job.stop
+    if stop is None or job.now - stop.requested_at <= deadlines.STOP_NOTICE:
         return
-    if late := [rank for rank in ranks if rank.stopped_in is None]:
-        step = max(rank.position.step_seconds if rank.position else 0.0 for rank in ranks)
-        deadline = stop.requested_at + stop.request.grace_period + min(deadlines.SLOW_STEPS, 2 * step)
-        problem = f"rank {slowest_first(job, late)[0].number} reached no step boundary"
-    else:
-        deadline, problem = stop.reached_at + deadlines.SAVE, "the ranks did not finish saving"
-    if job.now > deadline and (late or any(rank.is_in_run for rank in ranks)):
-        cause = f"{stop.request.reason}, and {problem} in time"
+    late, topic = (
+        [rank for rank in job.ranks.values() if rank.stopped_in is None],
+        f"stop {stop.requested_at}",
+    )
+    if topic not in job.said and any(rank.is_in_run for rank in late):
+        last = slowest_first(job, late)[0]
+        text = (
+            f"rank {stop.asker.number} {stop.reason} {deadlines.STOP_NOTICE:g} s ago, and the job is still"
+            f" waiting for rank {last.number} on {last.host} to finish its step. SIGKILL ends it at once."
+        )
+        yield Notice(min(job.ranks), text, topic)
+
+
+def stop_deadlocked(job: JobState) -> Iterator[Message]:
+    """End the job when the stop can never be reached, because all ranks wait in different collectives."""
+    stop, ranks = job.stop, job.ranks.values()
+    if stop is None or not all(rank.heartbeat.idle > deadlines.DEADLOCK for rank in ranks):
+        return
+    if len({(rank.heartbeat.call, rank.heartbeat.collectives) for rank in ranks}) > 1:
+        cause = f"{stop.reason}, but the ranks can't stop: they are waiting in different collectives"
         yield EndJob(stop.asker.number, stop.asker.host, cause, STOPPED_STATUS)
 
 
