@@ -11,6 +11,7 @@ class Cluster:
     node_rank: int
     main_address: str | None = None
     main_port: int | None = None
+    port_source: str = ""
 
     world_sizes: tuple[int, ...] = ()
     """The values of ``WORLD_SIZE`` that the platform itself may set, beside a ``RANK`` that counts nodes."""

@@ -5,20 +5,24 @@ from dataclasses import replace
 from typing import Protocol
 
 from lightning_distinit.errors import LaunchError
-from lightning_distinit.launch import exports, nesting, platforms
+from lightning_distinit.launch import copies, exports, nesting, per_node, platforms
+from lightning_distinit.launch.hostlist import HostList
 from lightning_distinit.launch.launchers import (
     deepspeed,
     flux,
     hydra,
+    jsrun,
     mvapich,
     openmpi,
+    pals,
     ray,
     slurm,
+    submitit,
     torchrun,
     unlaunched,
 )
 from lightning_distinit.launch.process import Process
-from lightning_distinit.launch.record import Launch
+from lightning_distinit.launch.record import DERIVED_PORT, Launch
 from lightning_distinit.launch.variables import Variables
 
 
@@ -45,12 +49,14 @@ class _Launcher(Protocol):
 
 # Launchers that set RANK and WORLD_SIZE. torchrun comes last, because it matches any that does.
 _LIKE_TORCHRUN: tuple[_Launcher, ...] = (deepspeed, ray, torchrun)
-# Launchers that give the rank in variables of their own.
-_LIKE_MPI: tuple[_Launcher, ...] = (openmpi, hydra, mvapich, flux)
+# Launchers that give the rank in variables of their own. jsrun sets Open MPI's as well, so it comes first.
+_LIKE_MPI: tuple[_Launcher, ...] = (submitit, jsrun, openmpi, hydra, mvapich, flux, pals)
 _INNERMOST_FIRST = _LIKE_TORCHRUN + _LIKE_MPI
 _READERS = {launcher.NAME: launcher.read for launcher in _INNERMOST_FIRST} | {slurm.NAME: slurm.read}
 _PLATFORMS = {platform.NAME: platform for platform in platforms.PLATFORMS}
 _FORCE = "DISTINIT_LAUNCHER"
+# These mislead no other library, and the launcher's own libraries need them, so they are never removed.
+_KEPT_PREFIXES = ("JSM_", "PALS_", "SUBMITIT_")
 _PEER_FIELDS = ("local_rank", "local_world_size", "node_rank", "num_nodes", "most_ranks_per_node")
 
 
@@ -70,10 +76,15 @@ def detect(environ: Mapping[str, str], process: Process) -> Launch:
 
 def is_helper_of_rank(environ: Mapping[str, str], process: Process) -> bool:
     """Whether this is a rank's subprocess, which has inherited that rank's variables but is not a rank."""
+    return _descends_from(exports.owner_of(environ), process) and not exports.is_relaunched(environ)
+
+
+def _descends_from(identity: str, process: Process) -> bool:
+    """Whether that process is an ancestor of this one, with no launcher in between."""
     programs = tuple(program for launcher in _INNERMOST_FIRST for program in launcher.PROGRAMS)
     for ancestor in process.ancestors:
-        if replace(process, pid=ancestor.pid).identity == exports.owner_of(environ):
-            return not exports.is_relaunched(environ)
+        if replace(process, pid=ancestor.pid).identity == identity:
+            return True
         if ancestor.name.startswith(programs):
             break
     return False
@@ -81,6 +92,12 @@ def is_helper_of_rank(environ: Mapping[str, str], process: Process) -> bool:
 
 def _detect(environ: Mapping[str, str], process: Process) -> Launch:
     forced = _forced_launcher(Variables(environ))
+    first = environ.get(per_node.VARIABLE, "")
+    if forced == unlaunched.AS_LIGHTNING:
+        return _read_as_lightning(Variables(environ), _FORCE, f"{_FORCE} says to read it as Lightning does.")
+    if not forced and (first == process.identity or _descends_from(first, process)):
+        reason = "The launcher started one process on each node, and Lightning starts the ranks."
+        return _read_as_lightning(Variables(environ), per_node.VARIABLE, reason)
     of_platform = _platforms_variables(Variables(environ), forced)
     others = _without(of_platform, environ)
     leaked = _leaked_variables(others, process, forced)
@@ -94,8 +111,19 @@ def _detect(environ: Mapping[str, str], process: Process) -> Launch:
         launch = replace(_READERS[forced](variables, process), reason=f"{_FORCE} says so.")
     else:
         launch = _with_warning_about(leaked, others, _read_innermost(variables, process))
+    ignored = tuple(name for name in of_platform + leaked if not name.startswith(_KEPT_PREFIXES))
+    return replace(_completed(launch, variables), ignored=ignored)
+
+
+def _read_as_lightning(variables: Variables, cause: str, reason: str) -> Launch:
+    """Disregard every launcher, and leave all its variables in place."""
+    variables.text(cause)
+    return _completed(unlaunched.read(variables, reason), variables)
+
+
+def _completed(launch: Launch, variables: Variables) -> Launch:
     launch = _with_users_address(_with_single_node_facts(launch), variables)
-    return replace(launch, variables=tuple(variables.used.items()), ignored=of_platform + leaked)
+    return replace(launch, variables=tuple(variables.used.items()))
 
 
 def _without(names: tuple[str, ...], environ: Mapping[str, str]) -> Variables:
@@ -104,7 +132,7 @@ def _without(names: tuple[str, ...], environ: Mapping[str, str]) -> Variables:
 
 def _forced_launcher(variables: Variables) -> str:
     name = (variables.peek(_FORCE) or "").lower()
-    names = (*_READERS, *_PLATFORMS, unlaunched.NAME)
+    names = (*_READERS, *_PLATFORMS, unlaunched.AS_LIGHTNING, unlaunched.NAME)
     if name and name not in names:
         raise variables.error(_FORCE, "is not a launcher", f"Use one of {', '.join(names)}, or unset it.")
     return name
@@ -164,19 +192,24 @@ def _read_innermost(variables: Variables, process: Process) -> Launch:
         # What started Ray started its daemons, which say nothing of how many workers there should be.
         return launch if setter is ray else _within(launch, _read_outer(variables, process), variables)
     launch = _read_beyond_torchrun(variables, process)
+    if launch.launcher == slurm.NAME and (inside := platforms.find_inside_step(variables, process, launch)):
+        return platforms.read(inside, variables)
     if launch.is_external:
         return _on_platform(_with_single_node_facts(launch), platforms.read_around(variables))
-    platform = platforms.find(variables)
-    return platforms.read(platform, variables) if platform else launch
+    if platform := platforms.find(variables):
+        return platforms.read(platform, variables)
+    return replace(launch, warnings=copies.warnings(variables, process))
 
 
 def _read_beyond_torchrun(variables: Variables, process: Process) -> Launch:
     if present := [launcher for launcher in _LIKE_MPI if launcher.is_present(variables)]:
         nearest = min(present, key=lambda launcher: nesting.distance(process, launcher.PROGRAMS))
         return nearest.read(variables, process)
-    unlaunched.refuse_unread_launcher(variables)
     reason = slurm.why_no_ranks(variables, process)
-    return slurm.read(variables, process) if reason is None else unlaunched.read(variables, reason)
+    if reason is None:
+        return slurm.read(variables, process)
+    copies.refuse(variables)
+    return unlaunched.read(variables, reason)
 
 
 def _read_outer(variables: Variables, process: Process) -> Launch | None:
@@ -224,7 +257,7 @@ def _within(launch: Launch, outer: Launch | None, variables: Variables) -> Launc
         # A wrapper has copied the outer launcher's numbers, and perhaps not all of them.
         gaps = [name for name in _PEER_FIELDS if getattr(launch, name) is None]
         if not variables.has("MASTER_ADDR", "MASTER_PORT"):
-            gaps += ["main_address", "main_port", "job", "hosts"]
+            gaps += ["main_address", "main_port", "port_source", "job", "hosts"]
         return replace(launch, **{name: getattr(outer, name) for name in gaps})
     return launch
 
@@ -255,6 +288,17 @@ def _with_single_node_facts(launch: Launch) -> Launch:
 
 def _with_users_address(launch: Launch, variables: Variables) -> Launch:
     if address := variables.host("MASTER_ADDR"):
-        launch = replace(launch, main_address=address, hosts="")
-    port = variables.port("MASTER_PORT")
-    return replace(launch, port_is_ours=True) if port is None else replace(launch, main_port=port)
+        # Scripts, enroot and Lightning set it to the first host of the list. That is a guess, as ours is.
+        is_guess = launch.launcher in (slurm.NAME, jsrun.NAME) and address == _first_host(launch.hosts)
+        launch = replace(launch, main_address=address, hosts=launch.hosts if is_guess else "")
+    if (port := variables.port("MASTER_PORT")) is not None:
+        return replace(launch, main_port=port, port_source="from MASTER_PORT")
+    source = launch.port_source or (DERIVED_PORT if launch.is_external else "one that was free a moment ago")
+    return replace(launch, port_is_ours=True, port_source=source)
+
+
+def _first_host(hosts: str) -> str | None:
+    try:
+        return next(iter(HostList(hosts)), None)
+    except ValueError:
+        return None

@@ -27,7 +27,10 @@ def export(environ: MutableMapping[str, str], values: Mapping[str, object], owne
     ours = {name: value for name, value in record.ours.items() if environ.get(name) == value}
     if is_relaunched(environ):
         # Lightning's launcher only adds LOCAL_RANK to what we prepared for it. Others set RANK themselves.
-        ours = {} if "RANK" in environ else {**ours, "LOCAL_RANK": environ.get("LOCAL_RANK")}
+        is_lightnings = "RANK" not in environ or (
+            record.ours.get("LOCAL_RANK") is None and _changed(environ) == ["LOCAL_RANK"]
+        )
+        ours = {**ours, "LOCAL_RANK": environ.get("LOCAL_RANK")} if is_lightnings else {}
     before = {name: record.before.get(name) for name in ours}
     for name in (*values, *_SET_BY_LAUNCHERS):
         before.setdefault(name, environ.get(name))
@@ -53,10 +56,7 @@ def retract(environ: MutableMapping[str, str]) -> None:
 
 def is_relaunched(environ: Mapping[str, str]) -> bool:
     """Whether another launcher has started ranks since our export, and overwritten its variables."""
-    record = _read(environ)
-    return bool(record.ours) and any(
-        environ.get(name) not in (None, record.ours.get(name)) for name in _SET_BY_LAUNCHERS
-    )
+    return has_exports(environ) and bool(_changed(environ))
 
 
 def has_exports(environ: Mapping[str, str]) -> bool:
@@ -71,6 +71,11 @@ def is_exported(environ: Mapping[str, str], name: str) -> bool:
     """Whether the variable's value is ours, and not the user's or a launcher's."""
     record = _read(environ)
     return name in environ and record.ours.get(name) == environ[name] != record.before.get(name)
+
+
+def _changed(environ: Mapping[str, str]) -> list[str]:
+    ours = _read(environ).ours
+    return [name for name in _SET_BY_LAUNCHERS if environ.get(name) not in (None, ours.get(name))]
 
 
 def _read(environ: Mapping[str, str]) -> _Exports:

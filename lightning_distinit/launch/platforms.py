@@ -5,7 +5,16 @@ from typing import Protocol
 
 from lightning_distinit.errors import LaunchError
 from lightning_distinit.launch.cluster import Cluster
-from lightning_distinit.launch.launchers import azureml, kubeflow, sagemaker, skypilot, torchrun, vertex
+from lightning_distinit.launch.launchers import (
+    awsbatch,
+    azureml,
+    kubeflow,
+    sagemaker,
+    skypilot,
+    torchrun,
+    vertex,
+)
+from lightning_distinit.launch.process import Process
 from lightning_distinit.launch.record import LOOPBACK, Launch
 from lightning_distinit.launch.variables import Variables
 
@@ -23,7 +32,7 @@ class Platform(Protocol):
     def read(self, variables: Variables) -> Cluster: ...
 
 
-PLATFORMS: tuple[Platform, ...] = (kubeflow, sagemaker, vertex, azureml, skypilot)
+PLATFORMS: tuple[Platform, ...] = (kubeflow, sagemaker, vertex, azureml, skypilot, awsbatch)
 # NODE_RANK counts nodes on the platforms as it does in Lightning.
 RANK_VARIABLES = tuple(name for name in torchrun.RANK_VARIABLES if name != "NODE_RANK")
 
@@ -47,6 +56,18 @@ def read_around(variables: Variables) -> Launch | None:
     """The platform that another launcher runs on, if there is one and it can be read."""
     platform, cluster = find(variables), _cluster_if_readable(variables)
     return _first_of_node(platform.NAME, cluster) if platform and cluster else None
+
+
+def find_inside_step(variables: Variables, process: Process, step: Launch) -> Platform | None:
+    """The platform that ran srun itself, with one task per node, as SkyPilot does on a Slurm cluster.
+
+    Such a platform sets its variables inside the task. If the user ran srun, the task was started with them.
+    """
+    platform, cluster = find(variables), _cluster_if_readable(variables)
+    if not (platform and cluster and process.task and process.task.environ):
+        return None
+    is_inside = not platform.is_present(Variables(process.task.environ))
+    return platform if is_inside and cluster.num_nodes == step.num_nodes == step.world_size else None
 
 
 def read(platform: Platform, variables: Variables) -> Launch:
@@ -92,7 +113,7 @@ def _with_users_node_rank(cluster: Cluster, variables: Variables) -> Cluster:
         raise variables.error(
             "NODE_RANK",
             f"contradicts the platform, by which this is node {cluster.node_rank} of {cluster.num_nodes}",
-            "Unset it, or set DISTINIT_LAUNCHER=none and start each node by hand.",
+            "Unset it, or set DISTINIT_LAUNCHER=lightning and start each node by hand.",
         )
     return replace(cluster, node_rank=node_rank)
 
@@ -100,6 +121,7 @@ def _with_users_node_rank(cluster: Cluster, variables: Variables) -> Cluster:
 def _first_of_node(name: str, cluster: Cluster) -> Launch:
     """The launch with one rank on each node. A single node takes any free port, so jobs can share it."""
     is_alone = cluster.num_nodes == 1
+    own_address = LOOPBACK if cluster.node_rank == 0 else None  # The first node needn't know its address.
     return Launch(
         name,
         rank=cluster.node_rank,
@@ -108,8 +130,9 @@ def _first_of_node(name: str, cluster: Cluster) -> Launch:
         local_world_size=1,
         node_rank=cluster.node_rank,
         num_nodes=cluster.num_nodes,
-        main_address=LOOPBACK if is_alone else cluster.main_address,
+        main_address=LOOPBACK if is_alone else cluster.main_address or own_address,
         main_port=None if is_alone else cluster.main_port,
+        port_source="" if is_alone else cluster.port_source,
         per_node=True,
         reason=f"{name} starts one process on each node, and Lightning starts the ranks.",
     )

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 LOOPBACK = "127.0.0.1"
+DERIVED_PORT = "derived from the job's id"
 
 
 @dataclass(frozen=True)
@@ -23,7 +24,9 @@ class Launch:
     job: str = ""
     """An id that is equal on all ranks and unique to this job, or empty if the launcher gives none."""
     hosts: str = ""
-    """A host list in which to look for rank 0. Empty if the user or the launcher chose the address."""
+    """A host list in which to look for rank 0. It is empty if ``main_address`` is certain."""
+    port_source: str = ""
+    """Where the port came from, as words that follow "The port is", such as "from MASTER_PORT"."""
     port_is_ours: bool = False
     """Whether we chose the port, so that rank 0 may take another when it is busy."""
     per_node: bool = False
@@ -39,6 +42,15 @@ class Launch:
     ignored: tuple[str, ...] = ()
     """Variables that are set but describe an outer launch."""
     warnings: tuple[str, ...] = ()
+
+    @property
+    def needs_rendezvous(self) -> bool:
+        """Whether the ranks must join our rendezvous before a stock strategy can use this launch.
+
+        That is so if a field is unknown, or if rank 0 may be on another host than ``main_address``.
+        """
+        is_unknown = None in (self.node_rank, self.local_rank, self.main_address)
+        return self.is_external and (is_unknown or (bool(self.hosts) and self.num_nodes != 1))
 
     @property
     def is_external(self) -> bool:

@@ -4,6 +4,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from lightning_distinit.errors import LaunchError
+from lightning_distinit.launch import exports
+from lightning_distinit.launch.launchers import unlaunched
 from lightning_distinit.launch.record import Launch
 from lightning_distinit.launch.variables import Variables
 
@@ -14,8 +16,14 @@ _OPTIONS = {
     "openmpi": ("mpirun -N {}", "{} hosts in mpirun --host"),
     "hydra": ("mpiexec -ppn {}", "{} hosts in mpiexec -hosts"),
     "flux": ("flux run --tasks-per-node={}", "flux run --nodes={}"),
+    "pals": ("mpiexec --ppn {}", "{} hosts in mpiexec --hosts"),
+    "submitit": ("tasks_per_node={}", "the Slurm executor and nodes={}"),
     "deepspeed": ("deepspeed --num_gpus={}", "deepspeed --num_nodes={}"),
 }
+_PER_NODE_HINT = (
+    " To have Lightning start each node's ranks, set DISTINIT_LAUNCHER=lightning, NODE_RANK, MASTER_ADDR and"
+    " MASTER_PORT, and pass num_nodes."
+)
 
 
 @dataclass(frozen=True)
@@ -37,10 +45,11 @@ def check_request(request: Request, launch: Launch, *, is_for_all: bool = False)
     is_even = (most or 0) * (nodes or 0) == launch.world_size
     fits = request.devices in (most, launch.local_world_size)
     if request.devices and most and not fits and (is_even or is_for_all or request.devices > most):
+        hint = _PER_NODE_HINT if most == 1 and launch.launcher not in ("torchrun", "deepspeed", "ray") else ""
         raise LaunchError(
             f"devices={request.devices}, but {launch.launcher} started {'' if is_even else 'up to '}"
             f"{_count(most, 'rank')} per node, and each rank takes one device. Leave devices out, set"
-            f" devices={most}, or launch with {per_node_option.format(request.devices)}."
+            f" devices={most}, or launch with {per_node_option.format(request.devices)}.{hint}"
         )
     if request.num_nodes and nodes and request.num_nodes != nodes:
         raise LaunchError(
@@ -90,9 +99,11 @@ def check_unlaunched(devices: int, num_nodes: int, environ: Mapping[str, str], l
             " For independent copies, set DISTINIT_LAUNCHER=none."
         )
     variables = Variables(environ)
-    node_rank = variables.number("NODE_RANK")
+    node_variable = unlaunched.node_rank_variable(variables)
+    node_rank = variables.number(node_variable)
     in_slurm = variables.has("SLURM_JOB_ID")
-    is_by_hand = variables.has("MASTER_ADDR", "MASTER_PORT") and (node_rank is not None or not in_slurm)
+    has_address = variables.has("MASTER_ADDR") or not node_rank  # The first node needn't know its address.
+    is_by_hand = has_address and variables.has("MASTER_PORT") and (node_rank is not None or not in_slurm)
     if num_nodes > 1 and not (is_by_hand or launch.per_node):
         command = f"srun --nodes={num_nodes} --ntasks-per-node={devices} python ..."
         if not in_slurm:
@@ -104,9 +115,11 @@ def check_unlaunched(devices: int, num_nodes: int, environ: Mapping[str, str], l
         )
     if node_rank is not None and node_rank >= num_nodes:
         raise variables.error(
-            "NODE_RANK", f"is not below num_nodes={num_nodes}", "Set num_nodes, or unset it."
+            node_variable, f"is not below num_nodes={num_nodes}", "Set num_nodes, or unset it."
         )
-    if variables.has("LOCAL_RANK") or node_rank is not None:
+    # Lightning overwrites WORLD_SIZE when it starts the ranks.
+    is_as_lightning = (variables.peek("DISTINIT_LAUNCHER") or "").lower() == unlaunched.AS_LIGHTNING
+    if variables.has("LOCAL_RANK") or (node_rank is not None and not is_as_lightning):
         sizes = f"devices={devices} and num_nodes={num_nodes}"
         fix = "Give every Trainer of the job the same devices and num_nodes, or unset it."
         counted_in_nodes = None if variables.has("LOCAL_RANK") else num_nodes  # As some platforms set it.
@@ -117,14 +130,39 @@ def check_unlaunched(devices: int, num_nodes: int, environ: Mapping[str, str], l
 
 
 def unused_allocation(world_size: int, num_nodes: int, environ: Mapping[str, str]) -> str | None:
-    """A warning if a Slurm batch script or shell has more nodes than the job uses, and otherwise None."""
+    """A warning if the Slurm job has more nodes than this job uses, or ``WORLD_SIZE`` has more ranks."""
     nodes = environ.get("SLURM_JOB_NUM_NODES", "")
     if nodes.isdecimal() and int(nodes) > num_nodes and environ.get("SLURM_STEP_NUM_TASKS") != "1":
         return (
             f"The Slurm job has {nodes} nodes, but this runs as {_count(world_size, 'rank')} on"
             f" {_count(num_nodes, 'node')}. To use them all, put srun before the command."
         )
+    variables = Variables(environ)
+    explained_by = ("LOCAL_RANK", unlaunched.node_rank_variable(variables), "DISTINIT_LAUNCHER")
+    is_explained = any(map(variables.has, explained_by)) or exports.has_exports(environ)
+    if variables.is_at_least("WORLD_SIZE", world_size + 1) and not is_explained:
+        return (
+            f"WORLD_SIZE={variables.peek('WORLD_SIZE')}, but RANK is not set, so this runs as a job of its"
+            f" own with {_count(world_size, 'rank')}. Set RANK for each process, or unset WORLD_SIZE."
+        )
     return None
+
+
+def uneven_nodes(launch: Launch, rank_0s_world_size: int) -> str | None:
+    """The error for a rank whose world size differs from rank 0's because the nodes' devices differ.
+
+    Where Lightning starts the ranks, each node multiplies its own devices by the number of nodes. The result
+    is ``None`` if that can't be the cause.
+    """
+    nodes = launch.num_nodes or 1
+    if launch.is_external or not launch.node_rank or rank_0s_world_size % nodes:
+        return None
+    return (
+        f"The nodes have different numbers of devices: node 0 has {rank_0s_world_size // nodes}, but node"
+        f" {launch.node_rank} has {launch.world_size // nodes}. Lightning needs the same number on every"
+        " node. Give each node or pod the same number of GPUs, or set devices to the smallest number, or"
+        " start the script with torchrun, which allows uneven nodes."
+    )
 
 
 def _count(number: int, noun: str) -> str:

@@ -34,6 +34,15 @@ class Variables:
     def has(self, *names: str) -> bool:
         return all(self.peek(name) is not None for name in names)
 
+    def is_blank(self, name: str) -> bool:
+        """Whether the variable is set but empty, as after ``export RANK=$UNSET``."""
+        return name in self._environ and not self.has(name)
+
+    def is_at_least(self, name: str, least: int) -> bool:
+        """Whether the variable is a whole number of at least this size. Any other value is no error."""
+        value = self.peek(name) or ""
+        return re.fullmatch(r"[0-9]{1,18}", value) is not None and int(value) >= least
+
     def text(self, name: str) -> str | None:
         value = self.peek(name)
         if value is not None:

@@ -160,7 +160,7 @@ def test_a_launcher_can_be_forced(forced, rank, size):
         (
             "torchrun",
             {"DISTINIT_LAUNCHER": "pbs"},
-            "DISTINIT_LAUNCHER='pbs'.*torchrun, openmpi, hydra, .*slurm, .*none",
+            "DISTINIT_LAUNCHER='pbs'.*torchrun, submitit, jsrun, openmpi, hydra, .*slurm, .*none",
         ),
         ("torchrun", {"DISTINIT_LAUNCHER": "slurm"}, "SLURM_PROCID is not set"),
         ("srun_n4", {"SLURM_STEP_NODELIST": "node[1-"}, r"SLURM_STEP_NODELIST='node\[1-'.*MASTER_ADDR"),
@@ -169,7 +169,7 @@ def test_a_launcher_can_be_forced(forced, rank, size):
         ("srun_n4", {"SLURM_PROCID": 1, "SLURM_STEP_ID": None}, "SLURM_STEP_ID is not set"),
         ("mpich", {"PMI_RANK": None, "PMI_SIZE": None, "PMI_ID": 0}, "without -pmi-port"),
         ("mpich", {"MPI_LOCALRANKID": None}, "PMI_SIZE='2'.*DISTINIT_LAUNCHER=none"),
-        ("salloc_shell", {"JSM_NAMESPACE_SIZE": 4}, "JSM_NAMESPACE_SIZE='4'.*jsrun"),
+        ("salloc_shell", {"JSM_NAMESPACE_SIZE": 4}, "JSM_NAMESPACE_RANK is not set"),
     ],
 )
 def test_bad_input_is_named_with_its_value(name, changes, message):

@@ -30,5 +30,6 @@ def read(variables: Variables) -> Cluster:
         variables.number("PET_NODE_RANK") or 0,
         main_address=variables.host("PET_MASTER_ADDR"),
         main_port=variables.port("PET_MASTER_PORT"),
+        port_source="from PET_MASTER_PORT",
         world_sizes=(num_nodes, num_nodes * per_node),
     )

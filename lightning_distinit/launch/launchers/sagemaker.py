@@ -22,7 +22,10 @@ def read(variables: Variables) -> Cluster:
         raise variables.error(
             "SM_IS_HETERO",
             "shows several instance groups, and nothing says which of them train",
-            "Use a distribution that names them, or set DISTINIT_LAUNCHER=none and start each node by hand.",
+            "Use a distribution that names them, or set DISTINIT_LAUNCHER=lightning and start each node by"
+            " hand.",
         )
     hosts.sort()
-    return Cluster(len(hosts), hosts.index(own), hosts[0], variables.port("SM_MASTER_PORT") or _PORT)
+    port = variables.port("SM_MASTER_PORT")
+    source = "from SM_MASTER_PORT" if port else "the default on SageMaker"
+    return Cluster(len(hosts), hosts.index(own), hosts[0], port or _PORT, source)

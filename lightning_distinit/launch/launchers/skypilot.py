@@ -23,4 +23,4 @@ def read(variables: Variables) -> Cluster:
         raise variables.error("SKYPILOT_NODE_RANK", f"is beyond {listed}")
     # Several tasks can run on one cluster at once.
     port = port_for_name(variables.text("SKYPILOT_TASK_ID") or NAME)
-    return Cluster(len(addresses), node_rank, addresses[0], port)
+    return Cluster(len(addresses), node_rank, addresses[0], port, "derived from SKYPILOT_TASK_ID")

@@ -132,7 +132,13 @@ def _host_of_rank_0(variables: Variables, process: Process, hosts: HostList) -> 
             members = set(islice(_host_list(variables, name), _MOST_HOSTS))
             if members and (first := next((h for h in islice(hosts, _MOST_HOSTS) if h in members), None)):
                 return first
-    return next(iter(hosts), None)
+    if components:
+        return next(iter(hosts), None)
+    # Since Slurm 26.05, a topology plugin can give rank 0 to any node. Each node knows only its own ranks.
+    local_ranks, node_rank = variables.peek("SLURM_GTIDS"), variables.required("SLURM_NODEID")
+    if local_ranks and "0" in local_ranks.split(",") and node_rank < _MOST_HOSTS:
+        return next(islice(hosts, node_rank, None), None)
+    return None if local_ranks and node_rank == 0 else next(iter(hosts), None)
 
 
 def _first_in_hostfile(text: str, hosts: HostList) -> str | None:

@@ -31,4 +31,11 @@ def read(variables: Variables) -> Cluster:
             f"makes this replica {own[1]!r} of {own[0]!r}, which is neither the primary nor a worker",
             "Run the script in the first two worker pools only, or set DISTINIT_LAUNCHER=none to run alone.",
         )
-    return Cluster(len(replicas), replicas.index(own), main[1], int(main[2]), world_sizes=(len(replicas),))
+    return Cluster(
+        len(replicas),
+        replicas.index(own),
+        main[1],
+        int(main[2]),
+        f"from {_SPEC}",
+        world_sizes=(len(replicas),),
+    )
