@@ -25,8 +25,8 @@ class Cluster:
         command = ["bash", TESTBED, self.state, "run", "bash", "-ec", script]
         return run(command, REAL_SLURM, cwd=self.folder, timeout=timeout)
 
-    def run(self, script):
-        finished = self.attempt(script)
+    def run(self, script, **options):
+        finished = self.attempt(script, **options)
         assert finished.status == 0, finished.output
         return finished.output
 

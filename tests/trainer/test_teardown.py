@@ -8,10 +8,12 @@ import time
 from datetime import timedelta
 from functools import partial
 
+import psutil
 import pytest
 import torch.distributed as dist
 from lightning.pytorch import Callback
 
+from lightning_distinit import all_gather
 from tests.support import internals
 from tests.support.forked import bare_ranks
 from tests.support.model import fit
@@ -65,14 +67,17 @@ def exit_while_the_destroy_hangs(status):
     slow = SlowToFree()  # The destroy, a wait in C++, returns while Python is finalising.
     stuck = partial(dist.HashStore().wait, ["never"], timedelta(seconds=3))
     dist.destroy_process_group = stuck
-    sys.exit(status)
+    first = all_gather(os.getpid())[0]
+    while dist.get_rank() and status and psutil.pid_exists(first):  # A failure would end the first rank too.
+        time.sleep(0.05)
+    sys.exit(status * dist.get_rank())
 
 
 @pytest.mark.parametrize("status", [0, pytest.param(3, marks=pytest.mark.slow)])
 def test_a_destroy_that_hangs_changes_neither_the_status_nor_the_users_exit_work(zygote, status):
     command = python(exit_while_the_destroy_hangs, status)
     first, second = run_together([(command, env) for env in bare_ranks(2)], zygote=zygote)
-    assert (first.status, second.status) == (status, status), first.output + second.output
+    assert (first.status, second.status) == (0, status), first.output + second.output
     for finished in (first, second):
         assert "not destroyed in 1 s" in finished.output
         assert "without a word" not in finished.output
