@@ -4,6 +4,7 @@ Importing this package loads no torch: each name is loaded when first used. All 
 our strategies' names to the registries of a Lightning that is already imported.
 """
 
+import sys as _sys
 from importlib import import_module
 from typing import TYPE_CHECKING
 
@@ -92,4 +93,7 @@ def __dir__() -> list[str]:
     return sorted({*globals(), *__all__})
 
 
+# Pickles from 0.1.0, as in a checkpoint's hyper_parameters, look for public classes in these modules.
+for _old in ("adapters", "adapters.lightning", "adapters.script", "gpu.streams"):
+    _sys.modules[f"{__name__}.{_old}"] = _sys.modules[__name__]
 _registry.register_strategies()

@@ -12,7 +12,7 @@ from lightning.pytorch.utilities.exceptions import SIGTERMException
 
 from tests.ending.job import take_history
 from tests.ending.scenario import Model, current_trainer
-from tests.support.actions import ask_to_stop, boom, kill, linger, mark, sleep, wait_for, wait_for_agreed_stop
+from tests.support.actions import ask_to_stop, boom, kill, linger, mark, wait_for, wait_for_agreed_stop
 
 slow = pytest.mark.slow
 SAVE = {"preemption_checkpoint": "stop.ckpt"}

@@ -77,7 +77,9 @@ def fit_with_few_descriptors(spare):
     def restrict():
         resource.setrlimit(resource.RLIMIT_NOFILE, (psutil.Process().num_fds() + spare - 1, hard))
 
-    with internals.around_start_of_monitors(restrict, partial(resource.setrlimit, resource.RLIMIT_NOFILE, (hard, hard))):
+    with internals.around_start_of_monitors(
+        restrict, partial(resource.setrlimit, resource.RLIMIT_NOFILE, (hard, hard))
+    ):
         return fit({"strategy": {"preemption_checkpoint": "a.ckpt"}})["group"], internals.has_monitor()
 
 

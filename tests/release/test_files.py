@@ -10,10 +10,12 @@ import pytest
 import torch
 import yaml
 
-from tests.release import job
+from tests.release import job, objects
 from tests.release.job import STORED
 from tests.support.forked import bare_ranks, succeed, values
+from tests.support.processes import run
 from tests.support.requirements import needs_versions_of_stored_configs
+from tests.support.scripts import python
 
 SEEN = json.loads((STORED / "seen.json").read_text())
 REQUEUED = f"slurm-{job.JOB_ID}-fit1.ckpt"
@@ -108,3 +110,8 @@ def check_same_classes(config, name):
     for now, before in ((new["strategy"], old["strategy"]), (*new["plugins"], *old["plugins"])):
         assert now["class_path"] == before["class_path"]
         assert {key: now["init_args"][key] for key in before["init_args"]} == before["init_args"]
+
+
+def test_a_checkpoint_that_holds_our_objects_opens_before_the_package_is_imported():
+    finished = run(python(objects.print_stored))
+    assert finished.output.endswith("[2, 3] 1 None AffinityDDPStrategy False\n"), finished.output

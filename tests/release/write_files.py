@@ -66,6 +66,21 @@ def write_configs(target, folder):
         (target / name).write_text(values(print_config, [{}], *classes)[0])
 
 
+def write_objects(target):
+    import torch
+
+    import lightning_distinit as distinit
+
+    objects = {
+        "layout": distinit.Layout({"data": -1, "model": 2}, world_size=4, rank=3),
+        "info": distinit.DistInfo(1, 2, 1, 2, 0, torch.device("cpu"), "gloo", "slurm"),
+        "stream": distinit.SideStream("load"),
+        "strategy": distinit.AffinityDDPStrategy(affinity="node"),
+        "plugin": distinit.SlurmAutoEnv(auto_requeue=False),
+    }
+    torch.save({"hyper_parameters": objects}, target / "objects.ckpt")
+
+
 def write_machine_file(target):
     machine = ROOT / "tests/data/machines/aws-p4d.json"
     finished = run([sys.executable, "-m", "lightning_distinit", "topology", "--json", "--machine", machine])
@@ -80,3 +95,4 @@ if __name__ == "__main__":
         write_checkpoints(target, Path(folder))
         write_configs(target, Path(folder))
     write_machine_file(target)
+    write_objects(target)
