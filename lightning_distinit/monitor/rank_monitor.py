@@ -129,6 +129,7 @@ class RankMonitor:
     def _watch_link(self) -> None:
         if self._number == 0 or (self._has_rank_0_left and self._exit_status is None):
             return
+        self._job.ranks[0].run = self._own.run
         self._job.advance(_TICK)
         self._job.receive(0, Silent(is_silent := self._coordinator.is_silent))
         if is_silent and self._exit_status is not None:

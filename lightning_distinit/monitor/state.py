@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 
+from lightning_distinit import deadlines
 from lightning_distinit.monitor.messages import (
     EndJob,
     ExitAllowed,
@@ -104,8 +105,10 @@ class JobState:
         match message:
             case Silent(is_silent) if is_silent != (rank.silent_since is not None):
                 rank.silent_since = self.now if is_silent else None
-                if is_silent and not rank.run.stall_timeout:  # Nobody has been reporting progress so far.
-                    self.moved_at = self.now
+                # The outage began earlier, but without a stall_timeout nobody has reported progress since.
+                self.moved_at = max(
+                    self.moved_at, self.now - deadlines.SILENCE * bool(rank.run.stall_timeout)
+                )
             case Suspended(is_suspended):
                 rank.is_suspended = is_suspended
             case RunStarted():
