@@ -18,6 +18,7 @@ def describe_gpus(sysfs):
     driver = Driver()
     driver.install()
     device.discover = partial(discover, sysfs=sysfs)
+    assert SideStream("load").stream is None  # A CPU job leaves the GPUs alone.
     for index in (3, -1, "0"):
         with pytest.raises(ValueError, match=f"index={index!r} is not among the 3 that CUDA shows"):
             Device(index)
@@ -25,8 +26,7 @@ def describe_gpus(sysfs):
         SideStream("load", 3).synchronize()
     found = [vars(Device(index)) for index in range(3)]
     assert Device(0) == Device(0) != Device(1)
-    assert SideStream("load").stream is None  # A CPU job leaves the GPUs alone.
-    assert driver.current is None
+    assert not driver.contexts
     return found
 
 

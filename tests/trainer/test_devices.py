@@ -29,6 +29,7 @@ def seeing(*visible, **shared):
 def test_each_rank_takes_its_own_gpu_and_sets_the_limit_there(visible, arguments, gpus, indices):
     found = values(choose, seeing(*visible), arguments | AT_128)
     assert [rank["gpu"] for rank in found] == gpus
+    assert [rank["contexts"] for rank in found] == [[gpu] for gpu in gpus]
     assert [rank["device"] for rank in found] == [f"cuda:{index}" for index in indices]
     assert [rank["limits"] for rank in found] == [{gpu: 128} for gpu in gpus]
 
