@@ -1,12 +1,40 @@
 """Finds the devices that a process group's backends work with."""
 
+import threading
+
 import torch
 import torch.distributed as dist
 
+from lightning_distinit import session
+
 
 def bound_device() -> torch.device | None:
-    """The device that the default group was made with."""
+    """The ``device_id`` that the default group was made with, if any."""
     return getattr(dist.group.WORLD, "bound_device_id", None)
+
+
+def group_device() -> torch.device | None:
+    """This rank's GPU in the default group, if torch or the session knows it."""
+    group = dist.group.WORLD
+    return None if group is None else bound_device() or session.current().group_devices.get(group)
+
+
+def current_gpu() -> torch.device:
+    """The GPU that this thread means. A new thread starts on ``cuda:0``, which may be another rank's."""
+    index, own = torch.cuda.current_device(), group_device() or session.current().device
+    if (
+        index == 0
+        and own
+        and own.type == "cuda"
+        and threading.current_thread() is not threading.main_thread()
+    ):
+        return own
+    return torch.device("cuda", index)
+
+
+def supports(device: torch.device) -> bool:
+    """Whether the default group has a backend for this kind of device."""
+    return device.type in _backends(None)
 
 
 def message_device(group: dist.ProcessGroup | None) -> torch.device:
@@ -15,11 +43,17 @@ def message_device(group: dist.ProcessGroup | None) -> torch.device:
     if "cpu" in kinds:
         return torch.device("cpu")
     kind = next(iter(kinds))
-    return bound_device() or torch.device(kind, torch.get_device_module(kind).current_device())
+    if device := group_device():
+        return device
+    return (
+        current_gpu()
+        if kind == "cuda"
+        else torch.device(kind, torch.get_device_module(kind).current_device())
+    )
 
 
 def mesh_device_type() -> str:
-    if device := bound_device():
+    if device := group_device():
         return device.type
     backends = _backends(None)
     # Gloo and MPI list CUDA too, wherever the job runs.

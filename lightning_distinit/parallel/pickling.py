@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from lightning_distinit.parallel.backends import bound_device
+from lightning_distinit.parallel.backends import current_gpu, group_device
 
 
 def pickled(obj: object) -> bytes:
@@ -29,5 +29,5 @@ class _Pickler(pickle.Pickler):
 def _on_own_device(saved: bytes) -> Any:
     device = torch.device("cpu")
     if torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
-        device = bound_device() or torch.device("cuda", torch.cuda.current_device())
+        device = group_device() or current_gpu()
     return torch.load(io.BytesIO(saved), map_location=device, weights_only=False)

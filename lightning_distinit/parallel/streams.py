@@ -1,12 +1,13 @@
 """``SideStream``: named CUDA streams beside the one that computes."""
 
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import ExitStack
 from typing import NamedTuple
 
 import torch
 
 from lightning_distinit import session
 from lightning_distinit.errors import shorten
+from lightning_distinit.parallel.backends import current_gpu
 
 _HIGH_PRIORITY = -1
 
@@ -14,7 +15,7 @@ _HIGH_PRIORITY = -1
 class _Block(NamedTuple):
     """A ``with`` block that a thread is in."""
 
-    context: AbstractContextManager[object]
+    undo: ExitStack
     inner: torch.cuda.Stream | None
     outer: torch.cuda.Stream | None
 
@@ -23,8 +24,9 @@ class SideStream:
     """A high-priority CUDA stream, such as ``"load"``, ``"prefetch"`` or ``"offload"``. ``with`` selects it.
 
     A name has one stream per device, made on first use. All names given ``shared=True`` have the same one.
-    ``device`` defaults to the GPU that is current at each use. On any other device, and by default in a
-    process that has not used CUDA, every method does nothing.
+    ``device`` defaults to the GPU that is current at each use, or to the rank's GPU in a background thread
+    that has chosen none. On any other device, and by default in a process that has not used CUDA, every
+    method does nothing.
     """
 
     def __init__(self, name: str, device: torch.device | str | int | None = None, *, shared: bool = False):
@@ -52,7 +54,7 @@ class SideStream:
                 f"device='{device}' is not among the {torch.cuda.device_count()} GPUs that CUDA shows this"
                 " process. Pass the device that the model is on."
             )
-        key = self._name, torch.cuda.current_device() if index is None else index
+        key = self._name, current_gpu().index if index is None else index
         streams = session.current().side_streams
         if key not in streams:
             made = torch.cuda.Stream(key[1], priority=_HIGH_PRIORITY)  # type: ignore[no-untyped-call]
@@ -60,15 +62,18 @@ class SideStream:
         return streams[key]
 
     def __enter__(self) -> "SideStream":
-        block = _Block(nullcontext(), None, None)
-        if (stream := self.stream) is not None:
-            block = _Block(torch.cuda.stream(stream), stream, torch.cuda.current_stream(stream.device))
-        block.context.__enter__()
-        _open_blocks().append(block)
+        stream, outer = self.stream, None
+        with ExitStack() as undo:
+            if stream is not None:
+                # torch.cuda.stream alone would open a context on the thread's earlier GPU at the end.
+                undo.enter_context(torch.cuda.device(stream.device))
+                outer = torch.cuda.current_stream(stream.device)
+                undo.enter_context(torch.cuda.stream(stream))
+            _open_blocks().append(_Block(undo.pop_all(), stream, outer))
         return self
 
     def __exit__(self, *exception: object) -> None:
-        _open_blocks().pop().context.__exit__(None, None, None)
+        _open_blocks().pop().undo.close()
 
     def wait_stream(self, other: "SideStream | torch.cuda.Stream | None" = None) -> None:
         """Make this stream wait for the work queued so far on ``other``, by default the caller's stream."""

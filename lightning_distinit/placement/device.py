@@ -11,7 +11,7 @@ from lightning_distinit.placement.discovery import discover
 
 @dataclass(frozen=True)
 class Device:
-    """The GPU that this process calls ``cuda:index``. Creating one doesn't create a CUDA context."""
+    """The GPU that this process calls ``cuda:index``. Creating one starts CUDA, but makes no context."""
 
     index: int
     name: str = field(init=False)

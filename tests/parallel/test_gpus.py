@@ -1,6 +1,9 @@
 """``Device`` against a fake driver and sysfs, and streams off the GPU. tests/gpu has the real ones."""
 
+import mmap
 from functools import partial
+from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -9,8 +12,8 @@ from lightning_distinit import Device, SideStream
 from lightning_distinit.placement import device
 from lightning_distinit.placement.discovery import discover
 from tests.placement.machines import build
-from tests.placement.test_discovery import A100, add_device, sysfs_of
-from tests.support.fake_cuda import Driver
+from tests.placement.test_discovery import A100, MI250X, add_device, sysfs_of
+from tests.support.fake_cuda import Driver, in_thread
 from tests.support.forked import values
 
 
@@ -38,6 +41,46 @@ def test_a_gpu_is_found_by_cudas_index(tmp_path):
     identity = {"index": 0, "name": "GPU 5", "uuid": "GPU-uuid-5", "pci_id": "fff0:05:00.0"}
     assert near == identity | {"numa_node": 1, "cpus": {2, 3}}
     assert [(gpu["numa_node"], gpu["cpus"]) for gpu in (anywhere, unknown)] == [(None, {0, 1, 2, 3})] * 2
+
+
+def describe_amd_gpus_in_old_torch(sysfs):
+    Driver().install()
+    torch.version.hip = "6.2"
+    torch.cuda._get_device_properties = lambda index: SimpleNamespace(name="AMD Instinct", uuid=f"id-{index}")
+    device.discover = partial(discover, sysfs=sysfs)
+    assert Device(0).pci_id is None
+    library = Path("libamdhip64.so.6")
+    library.write_text("Mapping this file shows it as loaded.")
+    with library.open() as file, mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ):
+        return [(gpu.pci_id, gpu.cpus) for gpu in map(Device, range(2))]
+
+
+def test_hip_says_where_an_amd_gpu_is_if_torch_does_not(tmp_path):
+    sysfs = sysfs_of(build(sockets=2, nodes=1, caches=1, cores=2, threads=1), tmp_path)
+    add_device(sysfs, "fff0:0c:00.0", MI250X, 1, "2-3")
+    add_device(sysfs, "fff0:0d:00.0", MI250X, 0, "0-1")
+    found = values(describe_amd_gpus_in_old_torch, [{"CUDA_VISIBLE_DEVICES": "12,13"}], sysfs)
+    assert found == [[("fff0:0c:00.0", {2, 3}), ("fff0:0d:00.0", {0, 1})]]
+
+
+def use_streams_in_other_threads():
+    def use(stream):
+        with stream:
+            inside = torch.cuda.current_stream()
+            stream.wait_stream()
+        return inside == stream.stream, inside.device.index, torch.cuda.current_device()
+
+    def choose_and_use():
+        torch.cuda.set_device(5)
+        return use(SideStream("load"))
+
+    driver = Driver().install()
+    return in_thread(lambda: use(SideStream("load", 3))), in_thread(choose_and_use), driver.contexts
+
+
+def test_a_stream_in_another_thread_opens_no_other_gpu_and_leaves_the_threads_choice():
+    found = values(use_streams_in_other_threads, [{"CUDA_VISIBLE_DEVICES": "0,1,2,3,4,5,6,7"}])
+    assert found == [((True, 3, 0), (True, 5, 5), {3, 5})]
 
 
 def test_no_gpu_is_a_clear_error(monkeypatch):

@@ -18,7 +18,6 @@ import os
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field
 from itertools import count
 from pathlib import Path
 from types import SimpleNamespace
@@ -45,12 +44,19 @@ class _Thread(threading.local):
         self.streams = {}
 
 
-@dataclass
 class Stream:
-    device_index: int
-    priority: int = field(default=0, compare=False)
-    stream_id: int = field(default_factory=count(1).__next__)
-    device_type: int = 1
+    driver = None
+    _ids = count(1)
+
+    def __init__(self, device=None, priority=0, *, stream_id=None, device_index=None, device_type=1):
+        """torch passes the keywords to wrap a stream that exists."""
+        if stream_id is None:
+            self.driver.use(device)
+            stream_id, device_index = next(self._ids), device
+        self.stream_id, self.device_index, self.device_type = stream_id, device_index, device_type
+
+    def __eq__(self, other):
+        return vars(self) == vars(other)
 
     @property
     def device(self):
@@ -86,13 +92,15 @@ class Driver:
             _cudart=object(),
             _queued_calls=[],
             _device_count_nvml=lambda: len(self.visible),
+            _device_count_amdsmi=lambda: len(self.visible),
             _is_in_bad_fork=lambda: self.runtime_pid not in (None, os.getpid()),
             _get_device_properties=self.properties,
             _exchange_device=self.exchange_device,
             _maybe_exchange_device=self.maybe_exchange_device,
             default_generators=[Mock() for _ in self.visible],
-            Stream=self.stream,
+            Stream=Stream,
         )
+        Stream.driver = self
         torch.accelerator.current_accelerator = lambda check_available=False: torch.device("cuda")
         load = ctypes.CDLL
         ctypes.CDLL = lambda name, *rest, **more: (
@@ -150,12 +158,6 @@ class Driver:
         """Work on a GPU, as an operation on one of its tensors does."""
         with torch.cuda.device(index):
             self.use_current()
-
-    def stream(self, device=None, priority=0, **existing):
-        if existing:
-            return Stream(**existing)
-        self.use(device)
-        return Stream(device, priority)
 
     def set_stream(self, stream_id, device_index, device_type):
         if device_index != self.current_index():
