@@ -4,7 +4,8 @@ import logging
 import os
 import socket
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import asdict, dataclass
 from datetime import timedelta
 from functools import partial
@@ -14,12 +15,14 @@ import torch
 import torch.distributed as dist
 
 from lightning_distinit import report
+from lightning_distinit.compat import c10d
 from lightning_distinit.errors import LaunchError
 from lightning_distinit.gpu import identity, l2, nccl
 from lightning_distinit.launch import Launch
 from lightning_distinit.launch.request import Request
 from lightning_distinit.monitor.startup import start_monitors
 from lightning_distinit.options import Options
+from lightning_distinit.parallel import backends
 from lightning_distinit.placement.planner import RankResources
 from lightning_distinit.ranges import format_ranges, parse_ranges
 from lightning_distinit.rendezvous.assignment import RankAssignment
@@ -45,17 +48,19 @@ class StartConfig:
     users_threads: int | None
     children: Sequence[int] = ()
     """The process ids of ranks that this one has started."""
+    problem_with: Callable[[torch.device], str | None] | None = None
+    """Says why the front end can't work on the device that this rank is given. All ranks then raise that."""
 
 
 def start_rank(session: Session, config: StartConfig) -> tuple[Launch, torch.device]:
     """Do all that must come before the process group. All ranks call this together, any number of times."""
     launch, devices = config.launch, config.devices
     prepare_group(session)
-    if launch.world_size > 1:
-        session.teardown.destroy_lone_group()
     usual = devices[(launch.rank if launch.local_rank is None else launch.local_rank) % len(devices)]
+    if launch.world_size > 1 or (dist.is_initialized() and not backends.supports(usual)):
+        session.teardown.destroy_lone_group()
     if usual.type == "cuda" and dist.is_initialized():
-        torch.cuda.set_device(getattr(dist.group.WORLD, "bound_device_id", None) or usual)
+        torch.cuda.set_device(backends.group_device() or usual)  # The ranks will join through the group.
     joined = join(
         session,
         launch,
@@ -71,45 +76,71 @@ def start_rank(session: Session, config: StartConfig) -> tuple[Launch, torch.dev
     if notice := start_monitors(session, launch, joined.exchange, config.children, is_wanted=is_wanted):
         assignment.notices.append(notice)
     device = devices[assignment.local_rank % len(devices) if assignment.gpu is None else assignment.gpu]
-    session.device, session.sees_all_gpus = device, assignment.sees_all_gpus
+    session.device, session.sees_all_gpus = device, _sees_all_gpus(assignment)
     session.report = _bind_rank(session, config, assignment, device)
     joined.exchange(asdict(session.report), partial(_announce, session, launch, config.backend))
     return launch, device
 
 
 def make_group(session: Session, backend: str, timeout: timedelta | None) -> None:
-    """Make the process group on the rendezvous store, unless there is one."""
+    """Make the process group on the rendezvous store, unless there is one.
+
+    It passes no ``device_id``. That would hang torch 2.7.0, and serialise sends and receives.
+    """
     if dist.is_initialized():
         return
-    launch, device = session.launch, session.device
-    assert launch is not None and device is not None and session.rendezvous is not None
-    session.teardown.expect_group(device, timeout or DEFAULT_TIMEOUT)
-    try:
+    launch = session.launch
+    assert launch is not None and session.rendezvous is not None
+    with making_group(session, timeout):
+        store = session.rendezvous.new_store()
         dist.init_process_group(
-            backend,
-            store=session.rendezvous.new_store(),
-            rank=launch.rank,
-            world_size=launch.world_size,
-            timeout=timeout,
-            device_id=None if device.type == "cpu" else device,
+            backend, store=store, rank=launch.rank, world_size=launch.world_size, timeout=timeout
         )
-    except RuntimeError as error:
-        explain(session, error)
-        raise
-    session.teardown.note_own_group()
-    adopt_group(session, timeout)
+
+
+@contextmanager
+def making_group(session: Session, timeout: timedelta | None) -> Iterator[None]:
+    """Surrounds code that makes the process group, which is ours to destroy from then on."""
+    device = session.device
+    assert device is not None
+    session.teardown.expect_group(device, timeout or DEFAULT_TIMEOUT)
+    with on_rendezvous_store(session):
+        try:
+            yield
+        finally:
+            if dist.is_initialized():
+                session.teardown.note_own_group()
+                adopt_group(session, timeout)
+        if device.type == "cuda" and nccl.is_in_use() and not backends.bound_device():
+            # Until the group has used a GPU, a plain barrier() guesses one from the global rank.
+            dist.barrier(device_ids=[device.index])
+
+
+@contextmanager
+def on_rendezvous_store(session: Session) -> Iterator[None]:
+    """A default group that is made in this block uses our store, and NCCL's errors get their likely cause."""
+    with ExitStack() as undo:
+        if session.launch and session.rendezvous:
+            launch = session.launch
+            c10d.supply_store(undo, session.rendezvous.new_store, launch.rank, launch.world_size)
+        try:
+            yield
+        except RuntimeError as error:
+            explain(session, error)
+            raise
 
 
 def prepare_group(session: Session) -> None:
     """Call before anybody makes a process group."""
     session.teardown  # noqa: B018  # Its exit handler must run after the monitors', and so comes first.
-    session.set_variables(nccl.defaults(os.environ))
 
 
 def adopt_group(session: Session, timeout: timedelta | None) -> None:
     """Look after the process group that exists, whoever has made it."""
     assert session.device is not None
     session.teardown.expect_group(session.device, timeout or DEFAULT_TIMEOUT)
+    if dist.group.WORLD is not None and session.device.type != "cpu":
+        session.group_devices[dist.group.WORLD] = session.device
     session.binding.gloo.update()
     if session.monitor:
         session.monitor.hook_uncaught_exceptions()  # init_process_group has put a hook of its own on top.
@@ -127,11 +158,20 @@ def explain(session: Session, error: BaseException) -> None:
         nccl.explain_hidden_gpus(error)
 
 
+def _sees_all_gpus(assignment: RankAssignment) -> bool:
+    """The rendezvous knows only the GPUs that this rank may take, and it may see more than those."""
+    return assignment.sees_all_gpus or identity.visible_pci_ids().issuperset(
+        pci for _, pci, _ in assignment.neighbours if pci is not None
+    )
+
+
 def _bind_rank(
     session: Session, config: StartConfig, assignment: RankAssignment, device: torch.device
 ) -> RankReport:
     """Take this rank's cores, and only then make the CUDA context, whose threads and buffers follow them."""
     options, host = config.options, socket.gethostname()
+    if config.problem_with and (problem := config.problem_with(device)):
+        return RankReport(host, str(device), "", 0, error=problem)
     ranks = [
         RankResources(rank, pci, parse_ranges(cpus, "CPUs")) for rank, pci, cpus in assignment.neighbours
     ]

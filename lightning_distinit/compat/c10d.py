@@ -1,6 +1,6 @@
 """torch's process groups."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from datetime import timedelta
 from typing import Any
@@ -26,6 +26,23 @@ def default_group_timeout(device: object) -> timedelta | None:
         timeout: timedelta = group._get_backend(device).options._timeout
         return timeout
     return None
+
+
+def supply_store(undo: ExitStack, new_store: Callable[[], dist.Store], own_rank: int, size: int) -> None:
+    """Give ``init_process_group`` our store where it would open one from the environment's variables.
+
+    Lightning, DeepSpeed and Accelerate make that call themselves, and none of them has a hook for a store.
+    With torch's own store, a second group would read the first one's stale addresses.
+    """
+    stock: Any = getattr(distributed_c10d, "rendezvous", None)
+
+    def rendezvous(url: str, rank: int = -1, world_size: int = -1, **options: Any) -> Any:
+        if url != "env://" or world_size not in (-1, size):
+            return stock(url, rank, world_size, **options)
+        return iter([(new_store(), own_rank if rank == -1 else rank, size)])
+
+    if stock is not None:
+        patch(undo, distributed_c10d, "rendezvous", rendezvous)
 
 
 @contextmanager

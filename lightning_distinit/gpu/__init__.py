@@ -1,1 +1,1 @@
-"""Identifies GPUs, assigns them to ranks, and configures NCCL, streams and the L2 cache."""
+"""Identifies GPUs, assigns them to ranks, explains NCCL, and configures the L2 cache."""

@@ -1,20 +1,23 @@
-"""Chooses NCCL's defaults and explains its errors."""
+"""Knows how NCCL behaves, and explains its errors."""
 
-from collections.abc import Mapping
+import os
 
-_ERROR_HANDLING = ("ASYNC_ERROR_HANDLING", "BLOCKING_WAIT")
+import torch.distributed as dist
+
 _HIDDEN_GPUS = (
     "Slurm hid this node's other GPUs from this rank, and NCCL often can't reach a GPU that it can't see."
     " Add --gpu-bind=none to srun, or ask for GPUs with --gpus-per-node."
 )
 
 
-def defaults(environ: Mapping[str, str]) -> dict[str, str]:
-    """The variables that make an error end the process. They override each other: set both or neither."""
-    if any(f"{prefix}NCCL_{name}" in environ for prefix in ("TORCH_", "") for name in _ERROR_HANDLING):
-        return {}
-    # Mode 3 aborts no communicator: an aborted collective returns a wrong value with no error.
-    return {"TORCH_NCCL_ASYNC_ERROR_HANDLING": "3", "TORCH_NCCL_BLOCKING_WAIT": "0"}
+def is_in_use() -> bool:
+    """Whether there is a default group that uses NCCL."""
+    return dist.is_initialized() and "nccl" in dist.get_backend_config()
+
+
+def destroy_waits_for_peers() -> bool:
+    """NCCL's destroy ends only when the node's other ranks call it too, and they may have work left."""
+    return is_in_use() and dist.get_world_size() > 1 and os.environ.get("LOCAL_WORLD_SIZE") != "1"
 
 
 def explain_hidden_gpus(error: BaseException) -> None:

@@ -4,18 +4,17 @@ import os
 from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import timedelta
-from functools import partial
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from accelerate import PartialState
 
-from lightning_distinit import session, startup
+from lightning_distinit import logs, session, startup
 from lightning_distinit.compat import accelerate_state
 from lightning_distinit.errors import LaunchError
-from lightning_distinit.integrations import script
+from lightning_distinit.integrations import script, sharding
 from lightning_distinit.integrations.script import DistInfo, ScriptStart
+from lightning_distinit.launch import Launch
 from lightning_distinit.options import Options
 from lightning_distinit.parallel import seeding
 
@@ -26,7 +25,10 @@ class _Setup(ScriptStart):
 
     timeout: timedelta
     on_cpu: bool
-    repeat: Callable[[], object]
+    start: Callable[[], object]
+    """Starts the rank with the same arguments."""
+    is_deferred: bool = False
+    """Whether that start is still to come."""
 
 
 def setup(
@@ -38,6 +40,8 @@ def setup(
     **options: Any,
 ) -> DistInfo:
     """Join the job and take a device and its cores. Call it before ``Accelerator()``, which makes the group.
+
+    A lone process with a GPU takes them only when ``Accelerator()`` is made, as it may yet fork ranks.
 
     Args:
         cpu: Train on the CPU even where there is a GPU.
@@ -60,11 +64,38 @@ def setup(
     if earlier and is_done:
         return earlier.info
 
-    repeat = partial(setup, cpu=cpu, timeout=timeout, launcher=launcher, **options)
     launch = script.read_launch(launcher)
-    cpu = cpu or os.environ.get("ACCELERATE_USE_CPU", "").lower() in ("1", "true", "yes", "y", "on", "t")
-    backend = "nccl" if torch.cuda.is_available() and not cpu else "gloo"
-    info = script.start(launch, chosen, backend, timeout)
+    cpu = cpu or _is_set("ACCELERATE_USE_CPU")
+
+    def start() -> None:
+        _start_rank(script.read_launch(launcher), chosen, cpu, timeout, start)
+
+    if not cpu and _may_fork_gpu_ranks(launch):
+        if chosen.configure_logging:
+            logs.configure_for(0)
+        info = DistInfo(0, 1, 0, 1, 0, torch.device("cuda", 0), "nccl", launch.launcher)
+        call = _Setup(info, chosen, timeout=timeout, on_cpu=False, start=start, is_deferred=True)
+        own.script_starts["setup"] = call
+    else:
+        _start_rank(launch, chosen, cpu, timeout, start)
+    if earlier is None:
+        accelerate_state.wrap_start(own.undo, _start_state)
+    return _latest_setup().info
+
+
+def _may_fork_gpu_ranks(launch: Launch) -> bool:
+    """If so, any question to CUDA, even ``is_available()``, would make it unusable in those ranks."""
+    has_used_cuda = torch.cuda.is_initialized()  # type: ignore[no-untyped-call]
+    is_alone = launch.world_size == 1 and not launch.is_external
+    return is_alone and not has_used_cuda and torch.cuda.device_count() > 0  # The count comes from NVML.
+
+
+def _start_rank(
+    launch: Launch, options: Options, cpu: bool, timeout: timedelta, start: Callable[[], object]
+) -> None:
+    own = session.current()
+    backend = "nccl" if not cpu and torch.cuda.is_available() else "gloo"
+    info = script.start(launch, options, backend, timeout)
     # Left to itself, Accelerate runs CPU ranks as independent copies.
     on_cpu = cpu or (info.world_size > 1 and backend == "gloo" and not torch.accelerator.is_available())
     if on_cpu:
@@ -74,30 +105,24 @@ def setup(
         wanted = {"ACCELERATE_TORCH_DEVICE": str(info.device), "ACCELERATE_BYPASS_DEVICE_MAP": "true"}
         own.set_variables({name: value for name, value in wanted.items() if name not in os.environ})
         accelerate_state.wait_on_gpu(own.undo, info.device.index)
-    if earlier is None:
-        accelerate_state.wrap_start(own.undo, _start_state)
-    own.script_starts["setup"] = _Setup(info, chosen, timeout=timeout, on_cpu=on_cpu, repeat=repeat)
-    return info
+    own.script_starts["setup"] = _Setup(info, options, timeout=timeout, on_cpu=on_cpu, start=start)
 
 
 def _start_state(start: Callable[..., None], state: PartialState, /, cpu: bool = False, **group: Any) -> None:
     """Surrounds Accelerate's first look at the job. ``PartialState()`` disregards ``ACCELERATE_USE_CPU``."""
-    own = session.current()
-    if _latest_setup().is_inherited:  # As under notebook_launcher.
-        _latest_setup().repeat()
-    call = _latest_setup()
+    own, call = session.current(), _latest_setup()
+    if call.is_deferred or call.is_inherited:  # As under notebook_launcher.
+        call.start()
+        call = _latest_setup()
     info = call.info
     if call.on_cpu and info.world_size > 1:
         group["backend"] = group.get("backend") or "gloo"  # MPI, where torch has it, needs mpirun.
-    if info.world_size > 1 and not dist.is_initialized() and not own.is_first(("accelerate group", call.pid)):
-        is_by_torch = not group.get("init_method") and "ACCELERATE_USE_DEEPSPEED" not in os.environ
-        if own.rendezvous and is_by_torch:  # Our store has outlived the last group, and has its addresses.
-            group |= {"store": own.rendezvous.new_store(), "rank": info.rank, "world_size": info.world_size}
-    try:
+    if _is_set("ACCELERATE_USE_DEEPSPEED") and info.device.type == "cuda" and not cpu:
+        local_rank = int(os.environ.get("LOCAL_RANK") or info.local_rank)
+        if problem := sharding.deepspeed_problem(local_rank, info.device):
+            raise LaunchError(problem)
+    with startup.on_rendezvous_store(own):
         start(state, cpu or call.on_cpu, **group)
-    except RuntimeError as error:
-        startup.explain(own, error)
-        raise
     if (state.process_index, state.num_processes) != (info.rank, info.world_size):
         raise LaunchError(
             f"{info.launcher} started this process as rank {info.rank} of {info.world_size}, but"
@@ -105,6 +130,10 @@ def _start_state(start: Callable[..., None], state: PartialState, /, cpu: bool =
             " Call setup(cpu=True), or set DISTINIT_LAUNCHER=none for independent copies."
         )
     startup.adopt_group(own, call.timeout)
+
+
+def _is_set(variable: str) -> bool:
+    return os.environ.get(variable, "").lower() in ("1", "true", "yes", "y", "on", "t")
 
 
 def _latest_setup() -> _Setup:

@@ -16,6 +16,7 @@ from lightning_distinit.errors import LaunchError, shorten
 from lightning_distinit.launch import Launch, exports, publishing
 from lightning_distinit.launch.request import Request, own_gpus, unused_allocation
 from lightning_distinit.options import Options
+from lightning_distinit.parallel import backends
 from lightning_distinit.run.run import Run, RunConfig
 
 
@@ -142,8 +143,8 @@ def devices_for(backend: str, launch: Launch) -> Sequence[torch.device]:
     if not torch.cuda.is_available():
         raise LaunchError(f"backend={backend!r} needs a GPU, and this rank sees none. Leave backend out.")
     if dist.is_initialized():  # The user may have chosen already.
-        if bound := getattr(dist.group.WORLD, "bound_device_id", None):
-            return [bound]
+        if known := backends.group_device():
+            return [known]
         if torch.cuda.is_initialized() and torch.cuda.current_device():  # type: ignore[no-untyped-call]
             return [torch.device("cuda", torch.cuda.current_device())]
     return [torch.device("cuda", index) for index in own_gpus(range(torch.cuda.device_count()), launch)]

@@ -119,3 +119,48 @@ def wait_on_the_only_gpu():
 def test_a_rank_that_sees_only_its_own_gpu_uses_that():
     ranks = [variables | {"CUDA_VISIBLE_DEVICES": rank} for rank, variables in enumerate(slurm_ranks(2))]
     assert values(wait_on_the_only_gpu, ranks) == [([0], None), ([0], "cuda:0")]
+
+
+def note_the_gpu(driver):
+    from accelerate import PartialState
+
+    PartialState().wait_for_everyone()
+    Path(f"rank {PartialState().process_index} on {sorted(driver.contexts)}").touch()
+
+
+def in_a_notebook_with_gpus():
+    from accelerate import PartialState, notebook_launcher
+
+    from lightning_distinit.accelerate import setup
+
+    driver = Driver().install()
+    info = setup(l2_fetch_granularity=128)
+    notebook_launcher(note_the_gpu, (driver,), num_processes=2, use_port=str(free_port()))
+    assert driver.runtime_pid is None
+    PartialState()  # The notebook goes on to train alone, and only now takes its GPU.
+    assert setup() == info
+    return sorted(path.name for path in Path().glob("rank *")), driver.limits
+
+
+def test_setup_leaves_cuda_usable_in_ranks_that_are_forked_later():
+    found = values(in_a_notebook_with_gpus, [{"CUDA_VISIBLE_DEVICES": "7,6,5,4,3,2,1,0"}])
+    assert found == [(["rank 0 on [7]", "rank 1 on [6]"], {7: 128})]
+
+
+def start_deepspeed():
+    from accelerate import PartialState
+
+    from lightning_distinit.accelerate import setup
+
+    Driver().install()
+    setup(failure_guard=False)
+    os.environ["ACCELERATE_USE_DEEPSPEED"] = "true"  # As Accelerator(deepspeed_plugin=...) does.
+    PartialState()
+
+
+def test_deepspeed_is_refused_where_the_local_rank_is_not_the_gpus_index():
+    ranks = [variables | {"CUDA_VISIBLE_DEVICES": rank} for rank, variables in enumerate(slurm_ranks(2))]
+    first, second = attempt(start_deepspeed, ranks)
+    assert first.error.startswith("ImportError: DeepSpeed is not available")  # It got as far as that.
+    assert second.error.startswith("LaunchError: DeepSpeed takes the local rank")
+    assert "--gpus-per-node" in second.error

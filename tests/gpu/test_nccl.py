@@ -55,10 +55,10 @@ def fit_at_three_sizes():
     Path("found").write_text(json.dumps([found, str(dist.group.WORLD.bound_device_id)]))
 
 
-def test_the_limit_is_set_and_the_group_is_bound_to_its_device(tmp_path):
+def test_the_limit_is_set_and_a_lone_group_is_bound_to_no_device(tmp_path):
     finished = run(python(fit_at_three_sizes), cwd=tmp_path)
     assert finished.status == 0, finished.output
-    assert json.loads((tmp_path / "found").read_text()) == [[32, 32, 128], "cuda:0"]
+    assert json.loads((tmp_path / "found").read_text()) == [[32, 32, 128], "None"]
 
 
 def identify_the_gpu():
@@ -194,3 +194,14 @@ def fit_with_syncs_forbidden():
 def test_a_step_never_waits_for_the_gpu():
     for finished in two_ranks(python(fit_with_syncs_forbidden)):
         assert finished.status == 0, finished.output
+
+
+def work_on_in_rank_0():
+    fit(CUDA)
+    time.sleep(10 * (dist.get_rank() == 0))
+
+
+def test_nobody_warns_when_rank_0_works_on_after_fit():
+    for finished in two_ranks(python(work_on_in_rank_0)):
+        assert finished.status == 0, finished.output
+        assert "not destroyed" not in finished.output
