@@ -68,6 +68,8 @@ class Session:
         self.child_ranks: list[object] = []
         """The ranks that this one has started. Python warns if their ``Popen`` is dropped while they run."""
         self.subgroups: WeakKeyDictionary[ProcessGroup, Subgroups] = WeakKeyDictionary()
+        self.group_devices: WeakKeyDictionary[ProcessGroup, torch.device] = WeakKeyDictionary()
+        """This rank's GPU in a default group. torch knows it only if the group was given ``device_id``."""
         self.fit_counts: Counter[str] = Counter()
         self._teardown: GroupTeardown | None = None
 

@@ -21,6 +21,7 @@ import torch.distributed as dist
 
 from lightning_distinit import deadlines
 from lightning_distinit.compat import exit_status
+from lightning_distinit.gpu import nccl
 from lightning_distinit.signals import is_main_thread
 
 _log = logging.getLogger("lightning_distinit")
@@ -40,6 +41,7 @@ class _Destroyer:
     def run(self, device: torch.device | None, timeout: float, *, has_failed: bool, is_exit: bool) -> bool:
         """Whether the destroy ended in time. With no ``device`` there is none."""
         self._device, self._has_failed = device, has_failed
+        may_be_slow = has_failed or nccl.destroy_waits_for_peers()
         self._begin.set()
         if not has_failed:
             # A slower peer may still need a collective that we have queued. Ctrl-C can end this wait.
@@ -51,7 +53,7 @@ class _Destroyer:
             if is_exit and is_slow and self._drained.is_set() and not has_failed:
                 _free_cuda_graphs()
             has_ended = self.wait(max(0.0, deadline - _SECONDS_AS_USUAL))
-        if not has_ended and not has_failed:
+        if not has_ended and not may_be_slow:
             _log.warning("The process group was not destroyed in %g s; going on without that.", deadline)
         return has_ended
 

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, nullcontext, suppress
 from datetime import timedelta
 from functools import partial
 from pathlib import Path
@@ -13,7 +13,7 @@ import torch.distributed as dist
 
 from lightning_distinit import logs, session, startup
 from lightning_distinit.compat import lightning_setup
-from lightning_distinit.integrations import packages, script
+from lightning_distinit.integrations import group, packages, script, sharding
 from lightning_distinit.integrations.environment import EnvironmentMixin, launch_from, replace_guess
 from lightning_distinit.integrations.launcher import InPlaceLauncher, relaying_sigterm
 from lightning_distinit.integrations.trainer_run import TrainerRun
@@ -194,6 +194,7 @@ class StrategyMixin(_Strategy):
             timeout=lightning_setup.timeout_of(self) or startup.DEFAULT_TIMEOUT,
             users_threads=self._users_threads,
             children=[child.pid for child in children],
+            problem_with=partial(sharding.problem_of, self),
         )
         launch, device = startup.start_rank(own, config)
         if own.monitor and children:
@@ -202,23 +203,17 @@ class StrategyMixin(_Strategy):
         self._begin_run()
         if environment and launch.is_external:
             self._spread_devices(launch, device)
-        if not hasattr(super(), "setup_distributed"):  # Sharded strategies and Fabric's have no such hook.
-            self.accelerator.setup_device(self.root_device)
-            self._make_group()
-        super().setup_environment()
+        has_hook = hasattr(super(), "setup_distributed")  # Sharded strategies and Fabric's have none.
+        with nullcontext() if has_hook else group.making_group(self, self._backend):
+            super().setup_environment()
         own.binding.gloo.update()  # A device mesh has groups of its own.
 
     def _begin_run(self) -> None:
         script.begin_run(self._options)
 
     def setup_distributed(self) -> None:
-        self._make_group()
-        super().setup_distributed()
-
-    def _make_group(self) -> None:
-        """Lightning then finds the group made."""
-        if session.current().device is not None:
-            startup.make_group(session.current(), self._backend, lightning_setup.timeout_of(self))
+        with group.making_group(self, self._backend):
+            super().setup_distributed()
 
     # Data.
 

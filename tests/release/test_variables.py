@@ -64,9 +64,10 @@ def test_the_variables_that_each_rank_gets(with_fake_scontrol):
         pinned = {"RANK": rank, "WORLD_SIZE": 2, "LOCAL_RANK": rank, "LOCAL_WORLD_SIZE": 2, "NODE_RANK": 0}
         pinned |= {"GROUP_RANK": 0, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": ranks[0]["MASTER_PORT"]}
         pinned |= {"OMP_NUM_THREADS": threads}
-        pinned |= {"TORCH_NCCL_ASYNC_ERROR_HANDLING": 3, "TORCH_NCCL_BLOCKING_WAIT": 0}
         assert {name: variables[name] for name in pinned} == {name: str(n) for name, n in pinned.items()}
         assert "DISTINIT_EXPORTED" in variables
+        # 0.1.0 set two of these, to the values that torch takes when they are unset.
+        assert not [name for name in variables if name.startswith("TORCH_NCCL_")]
 
 
 def test_a_job_submitted_from_a_rank_of_the_release_reads_its_own_launch(with_fake_scontrol):

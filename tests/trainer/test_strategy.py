@@ -204,13 +204,13 @@ def nccl_settings():
 @pytest.mark.parametrize(
     ("env", "expected"),
     [
-        ({}, ["3", "0"]),
+        ({}, [None, None]),
         ({NCCL[0]: 1}, ["1", None]),
         ({NCCL[1]: 1}, [None, "1"]),
         ({"NCCL_BLOCKING_WAIT": 1}, [None, None]),
     ],
 )
-def test_nccl_defaults_yield_to_the_user(env, expected):
+def test_nccls_variables_stay_as_the_user_left_them(env, expected):
     assert values(nccl_settings, [env]) == [expected]
 
 
