@@ -131,5 +131,4 @@ def _connect_at(url: object, launch: Launch, backend: str, timeout: timedelta) -
     query = parse_qs(urlsplit(url).query)
     rank = -1 if "rank" in query else launch.rank
     world_size = -1 if "world_size" in query else launch.world_size
-    startup.prepare_group(session.current())
     dist.init_process_group(backend, url, timeout=timeout, rank=rank, world_size=world_size)
