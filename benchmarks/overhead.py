@@ -8,48 +8,47 @@ which has the most helpers, and of those helpers; pages that they share are coun
 import argparse
 import compileall
 import json
+import os
 import statistics
 import tempfile
 import time
 import uuid
+from contextlib import suppress
 from pathlib import Path
+
+import psutil
 
 from tests.support.forked import bare_ranks
 from tests.support.processes import ROOT, TAG, clean_environment
-from tests.support.zygote import Zygote
+from tests.support.scripts import python
+from tests.support.zygote import Zygote, without_python
 
-RANK = """
-import json, os, sys, time, psutil
-from lightning.pytorch import Callback
-from tests.support.model import fit
-
-class Watch(Callback):
-    def on_train_batch_start(self, *_):
-        self.first = getattr(self, "first", time.monotonic())
-
-os.environ["HELPER_OF"] = str(os.getpid())
-began, watch = time.monotonic(), Watch()
-fit({**json.loads(sys.argv[1]), "callbacks": [watch], "devices": 2, "max_steps": 2})
-memory = 0
-for process in psutil.process_iter():
-    try:
-        is_helper = "-S" in process.cmdline() and process.environ().get("HELPER_OF") == str(os.getpid())
-        memory += process.memory_info().rss * (is_helper or process.pid == os.getpid())
-    except psutil.Error:
-        pass
-json.dump([watch.first - began, memory, time.monotonic()], open("result" + os.environ["RANK"], "w"))
-"""
 ARGUMENTS = {"stock": {"strategy": "ddp", "plugin": False}, "ours": {}}
+
+
+def rank(arguments):
+    from lightning.pytorch.callbacks import LambdaCallback
+
+    from tests.support.model import fit
+
+    os.environ["HELPER_OF"] = str(os.getpid())
+    began, steps = time.monotonic(), []
+    watch = LambdaCallback(on_train_batch_start=lambda *_: steps.append(time.monotonic()))
+    fit({**arguments, "callbacks": [watch], "devices": 2, "max_steps": 2})
+    memory = 0
+    for process in psutil.process_iter():
+        with suppress(psutil.Error):
+            is_helper = "-S" in process.cmdline() and process.environ().get("HELPER_OF") == str(os.getpid())
+            memory += process.memory_info().rss * (is_helper or process.pid == os.getpid())
+    Path(f"result{os.environ['RANK']}").write_text(json.dumps([steps[0] - began, memory, time.monotonic()]))
 
 
 def measure(zygote, arguments):
     with tempfile.TemporaryDirectory() as folder:
-        script = Path(folder, "rank.py")
-        script.write_text(RANK)
-        pids = [
-            zygote.start([script, json.dumps(arguments)], e, Path(folder, "log"), folder)
-            for e in bare_ranks(2)
-        ]
+        from benchmarks.overhead import rank  # By this name, not as a part of __main__.
+
+        command = without_python(python(rank, arguments))
+        pids = [zygote.start(command, e, Path(folder, "log"), folder) for e in bare_ranks(2)]
         while pids[0] not in zygote.statuses:
             time.sleep(0.002)
         ended = time.monotonic()

@@ -16,11 +16,14 @@ from lightning_distinit.cli import main
 from lightning_distinit.doctor import spawn
 from lightning_distinit.launch import detect
 from lightning_distinit.launch.process import Process
+from tests.doctor import doctor_script
 from tests.doctor.reading import findings, the_report
 from tests.support.forked import bare_ranks
 from tests.support.platforms import sagemaker
-from tests.support.processes import ROOT, carrying, clean_environment, free_port, run, run_together, tagged
+from tests.support.processes import carrying, clean_environment, free_port, run, run_together, tagged
 from tests.support.requirements import needs_named_gloo_threads
+from tests.support.scripts import python
+from tests.support.zygote import without_python
 
 pytestmark = pytest.mark.timeout(120)
 DOCTOR = [sys.executable, "-m", "lightning_distinit", "doctor"]
@@ -33,10 +36,8 @@ class Ranks:
     def __init__(self, zygote, folder):
         self.zygote, self.folder, self.pids = zygote, folder, []
 
-    def start(self, environments, *options, prelude=""):
-        script = self.folder / "doctor.py"
-        script.write_text(f"import os\n{prelude}\n{(ROOT / 'lightning_distinit/__main__.py').read_text()}")
-        command = [script, "doctor", "--json", *options]
+    def start(self, environments, *options, first=None):
+        command = without_python(python(doctor_script.run, first, ["--json", *map(str, options)]))
         for environment in environments:
             self.pids.append(
                 self.zygote.start(command, environment | NO_GPU, self.folder / "log", self.folder)
@@ -115,20 +116,16 @@ def test_a_healthy_machine_gets_no_warning_and_a_terminal_gets_progress(tmp_path
 
 
 def test_one_process_with_a_low_file_limit_and_a_page_that_cannot_be_written(ranks):
-    limit = "import resource; resource.setrlimit(resource.RLIMIT_NOFILE, (200, 200))"
-    ranks.start([{}], "--html", "/dev/full", prelude=limit)
+    ranks.start([{}], "--html", "/dev/full", first=doctor_script.allow_few_files)
     assert findings(ranks.finish(2)) == [("few-files", [0])]
     assert "--html is '/dev/full', which can't be written" in ranks.output
 
 
 def test_overlapping_masks_a_differing_variable_and_a_peer_that_sends_other_numbers(ranks):
     first, second = bare_ranks(2)
-    prelude = """
-os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})
-from lightning_distinit.doctor.probes import collectives
-collectives._PERIOD -= int(os.environ["RANK"])
-"""
-    ranks.start([first, second | {"NCCL_ALGO": "Tree"}], prelude=prelude)
+    ranks.start(
+        [first, second | {"NCCL_ALGO": "Tree"}], first=doctor_script.share_a_core_and_send_other_numbers
+    )
     expected = [("wrong-sum", [0, 1]), ("variable-differs", [1]), ("shared-cores", [0, 1])]
     assert findings(ranks.finish(1)) == expected
 

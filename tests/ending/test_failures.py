@@ -32,7 +32,7 @@ from tests.support.actions import (
     sys_exit,
     wait_for,
 )
-from tests.support.internals import monitors_among, set_deadline
+from tests.support.internals import is_monitor, set_deadline
 
 BUG = "raised ValueError: the user's own bug"
 HOW = {
@@ -328,7 +328,8 @@ def start_a_detached_uploader():
 
 def test_a_detached_process_outlives_a_failed_job(start):
     job = start(at={"after": {"0": [start_a_detached_uploader, partial(sys_exit, 3)], "1": idle}})
-    job.wait_until(lambda: not monitors_among(job.processes()) and job.has("after.0"), "the monitors remain")
+    job.wait_for("after.0")
+    job.wait_until(lambda: not any(map(is_monitor, job.processes())), "the monitors remain")
     (job.folder / "mark.go").touch()
     assert job.finish() == [3, 1], job.output
     assert job.has("uploaded")

@@ -8,7 +8,9 @@ from pathlib import Path
 import pytest
 
 from tests.launch.recordings import environment
+from tests.support import without_torch
 from tests.support.processes import run
+from tests.support.scripts import python
 
 ENV = [sys.executable, "-m", "lightning_distinit", "env"]
 
@@ -69,23 +71,5 @@ def test_a_terminal_counts_only_on_this_process_or_an_ancestor(task, launcher):
 
 
 def test_importing_and_asking_change_nothing_and_load_no_torch():
-    script = """
-import logging, os, signal, sys, threading
-
-def state():
-    handlers = [signal.getsignal(number) for number in signal.valid_signals()]
-    logs = list(logging.root.handlers), logging.getLogRecordFactory()
-    return dict(os.environ), os.sched_getaffinity(0), os.listdir("/proc/self/task"), handlers, logs
-
-before = state()
-contacts = []
-watched = ("socket.connect", "socket.getaddrinfo", "subprocess.Popen")
-sys.addaudithook(lambda event, _: event in watched and contacts.append(event))
-import lightning_distinit
-from lightning_distinit.cli import main
-assert main(["env"]) == 0
-assert state() == before and not contacts
-assert not {"torch", "lightning", "loguru", "pynvml"} & set(sys.modules)
-"""
-    finished = run([sys.executable, "-c", script], environment("srun_n4"))
+    finished = run(python(without_torch.show_the_launch), environment("srun_n4"))
     assert finished.status == 0, finished.output

@@ -3,7 +3,6 @@
 import json
 import re
 import shlex
-import sys
 
 import pytest
 
@@ -12,7 +11,9 @@ from lightning_distinit.placement.cpus import current_cpus
 from lightning_distinit.placement.machine_file import read_machine
 from tests.placement.machines import RECORDED, cpu_set, path_of
 from tests.placement.rules import broken_rules
+from tests.support import without_torch
 from tests.support.processes import ROOT, run
+from tests.support.scripts import python
 
 
 @pytest.fixture
@@ -99,13 +100,7 @@ def test_too_many_ranks_for_so_many_cpus_are_refused(distinit):
 
 
 def test_neither_command_imports_torch():
-    script = """
-import sys
-from lightning_distinit.cli import main
-assert main(["topology"]) == main(["plan"]) == 0
-assert not {"torch", "lightning"} & sys.modules.keys()
-"""
-    finished = run([sys.executable, "-c", script])
+    finished = run(python(without_torch.draw_the_machine_and_a_plan))
     assert finished.status == 0, finished.output
 
 

@@ -1,26 +1,27 @@
 """Placement as a Trainer does it, with ranks that Lightning starts."""
 
 import json
-import sys
-
-from tests.support.processes import run
-
-SCRIPT = """
-import json, os, sys
+import os
 from pathlib import Path
 
-if "LOCAL_RANK" not in os.environ:
-    os.sched_setaffinity(0, map(int, sys.argv[1:]))
-
-import lightning, torch
+import lightning
+import torch
 from torch.utils.data import DataLoader
+
 from lightning_distinit import AffinityDDPStrategy
+from tests.support.processes import run
+from tests.support.scripts import python
+
 
 def masks():
-    return sorted({tuple(sorted(os.sched_getaffinity(int(task)))) for task in os.listdir("/proc/self/task")})
+    return sorted(
+        {tuple(sorted(os.sched_getaffinity(int(task.name)))) for task in Path("/proc/self/task").iterdir()}
+    )
+
 
 def in_worker(batch):
     return {"masks": json.dumps(masks()), "seed": str(torch.initial_seed())}
+
 
 class Model(lightning.LightningModule):
     def __init__(self):
@@ -35,29 +36,34 @@ class Model(lightning.LightningModule):
     def configure_optimizers(self):
         return torch.optim.SGD(self.parameters(), lr=0.1)
 
+
 def fit(devices, affinity):
     lightning.seed_everything(1, workers=True)
     trainer = lightning.Trainer(
-        accelerator="cpu", devices=devices, strategy=AffinityDDPStrategy(affinity=affinity),
-        max_steps=1, barebones=True,
+        accelerator="cpu",
+        devices=devices,
+        strategy=AffinityDDPStrategy(affinity=affinity),
+        max_steps=1,
+        barebones=True,
     )
     model = Model()
     trainer.fit(model, DataLoader(range(2), num_workers=1, collate_fn=in_worker))
     return model.seen
 
-rank, seen = os.environ.get("LOCAL_RANK", "0"), {}
-if rank == "0":
-    seen["unplaced"] = fit(1, None)
-    seen["alone"] = fit(1, [sys.argv[1]])
-seen["first"] = fit(2, "exclusive")
-seen["second"] = fit(2, "exclusive")
-Path(f"{rank}.json").write_text(json.dumps(seen))
-"""
+
+def fit_in_four_ways(cpus):
+    rank, seen = os.environ.get("LOCAL_RANK", "0"), {}
+    if rank == "0":
+        os.sched_setaffinity(0, cpus)
+        seen["unplaced"] = fit(1, None)
+        seen["alone"] = fit(1, [str(cpus[0])])
+    seen["first"] = fit(2, "exclusive")
+    seen["second"] = fit(2, "exclusive")
+    Path(f"{rank}.json").write_text(json.dumps(seen))
 
 
-def test_ranks_get_their_own_cores_and_workers_keep_their_seeds(two_cores, tmp_path):
-    (tmp_path / "train.py").write_text(SCRIPT)
-    finished = run([sys.executable, "train.py", *two_cores], cwd=tmp_path)
+def test_ranks_get_their_own_cores_and_workers_keep_their_seeds(two_cores, tmp_path, zygote):
+    finished = run(python(fit_in_four_ways, two_cores), cwd=tmp_path, zygote=zygote)
     assert finished.status == 0, finished.output
     ranks = [json.loads((tmp_path / f"{rank}.json").read_text()) for rank in range(2)]
     both = sorted(two_cores)

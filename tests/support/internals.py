@@ -5,7 +5,7 @@ Each function imports what it needs, so that importing this module loads no torc
 
 import importlib
 import os
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 import psutil
 
@@ -54,10 +54,15 @@ def around_start_of_monitors(before, after):
     _replace(startup, "start_monitors", original)
 
 
+def is_monitor(process):
+    with suppress(psutil.NoSuchProcess):
+        return "-S" in process.cmdline()
+    return False
+
+
 def monitors_among(processes):
     """The coordinator, and then the rank monitors."""
-    monitors = [process for process in processes if "-S" in process.cmdline()]
-    return sorted(monitors, key=lambda process: not listening_ports(process))
+    return sorted(filter(is_monitor, processes), key=lambda process: not listening_ports(process))
 
 
 def listening_ports(process):
