@@ -94,6 +94,6 @@ def __dir__() -> list[str]:
 
 
 # Pickles from 0.1.0, as in a checkpoint's hyper_parameters, look for public classes in these modules.
-for _old in ("adapters", "adapters.lightning", "adapters.script", "gpu.streams"):
-    _sys.modules[f"{__name__}.{_old}"] = _sys.modules[__name__]
+_OLD_MODULES = ("adapters", "adapters.lightning", "adapters.script", "gpu.streams")
+_sys.modules.update({f"{__name__}.{name}": _sys.modules[__name__] for name in _OLD_MODULES})
 _registry.register_strategies()
