@@ -29,6 +29,8 @@ class RankInfo:
     cpus: str = ""
     found_at: str = ""
     """The name under which it reached rank 0."""
+    remote_ip: str = ""
+    """The IP address at which it reached rank 0, if that is on another host."""
 
 
 @dataclass
@@ -49,6 +51,8 @@ class RankAssignment:
     own_index: int = 0
     """Its own position among the neighbours."""
     notices: list[str] = field(default_factory=list)
+    main_ip: str = ""
+    """An IP address of rank 0's that works between the hosts. It is empty if the job has only one host."""
 
     def applied_to(self, launch: Launch) -> Launch:
         return replace(
@@ -75,7 +79,9 @@ def assign_ranks(infos: Sequence[RankInfo], launch: Launch) -> list[RankAssignme
         for local_rank, rank in enumerate(ranks)
     }
     assignments = [by_rank[rank] for rank in range(len(infos))]
+    any_remote_ip = next(filter(None, (info.remote_ip for info in infos)), "")
     for info, assignment in zip(infos, assignments, strict=True):
+        assignment.main_ip = info.remote_ip or any_remote_ip
         check_request(Request(info.devices, info.num_nodes), assignment.applied_to(launch), is_for_all=True)
     for ranks in _machines(infos):
         ranks.sort(key=lambda rank: (assignments[rank].node_rank, assignments[rank].local_rank))

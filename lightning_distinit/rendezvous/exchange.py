@@ -29,14 +29,16 @@ class Rendezvous:
     rank 0 draws a new name for each one, and publishes it under the rendezvous key until all have joined.
     """
 
-    def __init__(self, launch: Launch, timeout: float) -> None:
+    def __init__(self, launch: Launch, timeout: float, *, is_first: bool) -> None:
+        """``is_first`` says that rank 0 has no store left from an earlier rendezvous."""
         self._launch, self._timeout = launch, timeout
         self._name_key = f"distinit/{launch.job}/open"
         self._name, self._round, self._groups, self._is_posted = "", 0, 0, False
         if launch.rank == 0 and not is_hosted_by_agent():
             self.handle = open_store(launch)
         else:
-            self.handle = find_store(launch, self._name_key if launch.rank else None, timeout)
+            key = self._name_key if launch.rank else None
+            self.handle = find_store(launch, key, timeout, is_port_free=is_first and not is_hosted_by_agent())
 
     @property
     def name(self) -> str:

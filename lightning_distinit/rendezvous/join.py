@@ -14,7 +14,7 @@ import torch.distributed as dist
 from lightning_distinit.errors import LaunchError
 from lightning_distinit.launch import Launch, publishing
 from lightning_distinit.launch.request import Request
-from lightning_distinit.rendezvous import address
+from lightning_distinit.rendezvous import address, interface
 from lightning_distinit.rendezvous.assignment import RankAssignment, RankInfo, assign_ranks
 from lightning_distinit.rendezvous.exchange import Rendezvous
 from lightning_distinit.session import Session
@@ -45,6 +45,7 @@ def join(
     If the launch is inconsistent, all ranks raise the same ``LaunchError``.
     """
     exchange: Exchange = _exchange_in_group
+    remote_ip = ""
     if dist.is_initialized():
         _check_existing_group(launch)
         host, port = os.environ.get("MASTER_ADDR", ""), os.environ.get("MASTER_PORT", "")
@@ -53,10 +54,11 @@ def join(
         launch = replace(launch, main_port=int(port) if port.isdecimal() else None)
     else:
         launch = address.complete(launch, timeout.total_seconds(), session.launcher_answers)
-        session.rendezvous = rendezvous = Rendezvous(launch, timeout.total_seconds())
+        rendezvous = Rendezvous(launch, timeout.total_seconds(), is_first=session.rendezvous is None)
+        session.rendezvous = rendezvous
         rendezvous.handle.store.set_timeout(timeout)
         host, launch = rendezvous.handle.host, replace(launch, main_port=rendezvous.handle.port)
-        exchange = rendezvous.exchange
+        exchange, remote_ip = rendezvous.exchange, rendezvous.handle.remote_ip
     info = RankInfo(
         host=socket.gethostname(),
         boot=_boot_id(),
@@ -69,6 +71,7 @@ def join(
         nccl_host=os.environ.get("NCCL_HOSTID", ""),
         cpus=cpus,
         found_at=host,
+        remote_ip=remote_ip,
     )
 
     def decide(infos: list[Any]) -> list[object]:
@@ -77,6 +80,7 @@ def join(
     assignment = RankAssignment(**exchange(asdict(info), decide))
     session.launch = assignment.applied_to(launch)
     publishing.publish(session.launch)
+    session.set_variables(interface.gloo_variables(assignment.main_ip))
     return RendezvousResult(assignment, exchange)
 
 

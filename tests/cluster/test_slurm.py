@@ -130,6 +130,34 @@ def test_each_rank_takes_the_gpu_that_slurm_means(cluster, tmp_path, options, de
     assert [(r["gpu"], r["device"]) for r in records_in(tmp_path)] == list(enumerate(devices))
 
 
+# Gives one task its own /etc/hosts, in which its node's name is a loopback address, as on Debian.
+AS_ON_DEBIAN = """hosts=$(mktemp)
+sed "s/.* $(hostname)$/127.0.1.1 $(hostname)/" /etc/hosts >$hosts
+mount --bind $hosts /etc/hosts
+exec "$@"
+"""
+
+
+@pytest.mark.parametrize("nodes", ["node01|node02", "node01", "node02"])
+def test_gloo_connects_where_a_nodes_name_is_a_loopback_address(cluster, tmp_path, nodes):
+    (tmp_path / "debian.sh").write_text(AS_ON_DEBIAN)
+    (tmp_path / "rank.sh").write_text(
+        f'case $(hostname) in {nodes}) exec unshare --mount sh -e debian.sh "$@";; esac; exec "$@"'
+    )
+    train = shlex.join(train_command(tmp_path, strategy={"timeout": 60}))
+    cluster.run(f"srun -N2 -n3 -w node01,node02 sh rank.sh {train}")
+    assert_one_job(records_in(tmp_path), 3)
+
+
+def test_every_rank_ends_when_rank_0_cannot_listen(cluster, tmp_path):
+    """slurmd has this port."""
+    finished = cluster.attempt(
+        f"MASTER_PORT=6818 srun -N2 -n2 {shlex.join(train_command(tmp_path))}", timeout=90
+    )
+    assert finished.status != 0
+    assert finished.output.count("LaunchError: Rank 0 can't listen on port 6818 of node01") == 2
+
+
 def test_the_example_batch_file(cluster, tmp_path):
     (tmp_path / "examples").symlink_to(ROOT / "examples")
     output = cluster.run(

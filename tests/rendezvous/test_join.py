@@ -13,7 +13,8 @@ from lightning_distinit.launch import current_launch, detect
 from lightning_distinit.launch.process import Process
 from lightning_distinit.launch.request import Request
 from lightning_distinit.rendezvous.join import join
-from tests.support.forked import attempt, bare_ranks, slurm_ranks, values
+from tests.support.forked import attempt, bare_ranks, slurm_ranks, succeed, values
+from tests.support.processes import free_port
 
 
 def join_and_exchange(seconds=60):
@@ -45,12 +46,31 @@ def test_two_jobs_whose_ports_collide_each_find_their_own():
     assert [teams for *_, teams in found] == [["one"] * 2] * 2 + [["other"] * 2] * 2
 
 
-def test_the_users_port_is_never_swapped_for_another():
+def test_the_users_port_is_never_swapped_for_another_and_every_rank_learns_that_it_is_taken():
     with socket.create_server(("", 0)) as taken:
         port = taken.getsockname()[1]
-        (outcome,) = attempt(join_and_exchange, slurm_ranks(2, MASTER_PORT=port)[:1])
-    assert f"can't listen on port {port}" in outcome.error
-    assert "MASTER_PORT" in outcome.error
+        outcomes = attempt(join_and_exchange, slurm_ranks(2, 1, MASTER_PORT=port), 600, timeout=30)
+    for outcome in outcomes:
+        assert f"LaunchError: Rank 0 can't listen on port {port}" in outcome.error
+        assert "MASTER_PORT" in outcome.error
+
+
+@pytest.mark.slow
+def test_without_a_job_id_a_waiting_rank_says_early_that_the_port_may_be_taken():
+    other_job = TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
+    first, second = attempt(join_and_exchange, bare_ranks(2, MASTER_PORT=other_job.port), 7)
+    assert "can't listen" in first.error
+    assert second.output.count(f"Something listens at 127.0.0.1:{other_job.port}") == 1
+    assert "Gave up after 7 s" in second.error
+    assert other_job.num_keys() == 0
+
+
+@pytest.mark.slow
+def test_a_rank_0_that_is_only_late_is_waited_for_in_silence():
+    ranks = slurm_ranks(2, MASTER_PORT=free_port())
+    ranks[0]["DELAY"] = 7
+    first, second = succeed(join_and_exchange, ranks)
+    assert (first.value, second.output) == (second.value, "")
 
 
 def test_everyone_who_came_learns_who_did_not():
