@@ -1,20 +1,34 @@
-"""The settings that every front end shares."""
+"""The settings that every front end shares. Each may arrive as text, from a YAML file or a command line."""
 
 import os
-from collections.abc import Mapping
+import re
+import signal
+from collections.abc import Callable, Collection, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, fields, replace
 from datetime import timedelta
+from difflib import get_close_matches
+from numbers import Real
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
+from lightning_distinit.errors import shorten
 from lightning_distinit.gpu.l2 import SIZES
+from lightning_distinit.integers import as_integer
 from lightning_distinit.launch import Launch
 from lightning_distinit.placement.affinity import Affinity, check_affinity
+
+#: The type of an argument that is a length of time. LightningCLI accepts only what this names.
+Duration: TypeAlias = timedelta | float | str
+
+# H:MM:SS, after any days as Python ("1 day, ") or Slurm ("1-") writes them.
+_CLOCK = re.compile(r"(?:(\d+)(?: days?, |-))?(\d+):([0-5]\d):([0-5]\d(?:\.\d+)?)")
+_TRUE, _FALSE = ("true", "yes", "on", "1"), ("false", "no", "off", "0")
 
 
 @dataclass(frozen=True)
 class Options:
-    """The options of a strategy, ``init()`` or ``setup()``, checked when they are given."""
+    """The options of a strategy, ``init()`` or ``setup()``. ``parse`` makes them from a user's values."""
 
     affinity: Affinity = "exclusive"
     l2_fetch_granularity: int | str | None = "auto"
@@ -24,13 +38,30 @@ class Options:
     preemption_checkpoint: str | Path | None = None
 
     @classmethod
+    def parse(cls, **given: Any) -> "Options":
+        """Raises a ``ValueError`` that names the option, if a value is wrong."""
+        parsers: dict[str, Callable[[str, object], Any]] = {
+            "affinity": _parse_affinity,
+            "l2_fetch_granularity": _parse_l2_size,
+            "configure_logging": parse_switch,
+            "failure_guard": parse_switch,
+            "stall_timeout": _parse_optional_duration,
+            "preemption_checkpoint": _parse_checkpoint_path,
+        }
+        options = cls(**{name: parsers[name](name, value) for name, value in given.items()})
+        for name in ("stall_timeout", "preemption_checkpoint"):
+            if getattr(options, name) is not None and not options.failure_guard:
+                raise ValueError(f"{name}={given[name]!r} needs the guard. Leave out failure_guard=False.")
+        return options
+
+    @classmethod
     def without_trainer(cls, given: Mapping[str, Any]) -> "Options":
         names = [field.name for field in fields(cls)]
-        for name in given.keys() - names:
-            raise TypeError(
-                f"{name}={given[name]!r} is not an option. The options are {', '.join(names[:-1])}."
-            )
-        options = cls(**given)
+        unknown = {name: value for name, value in given.items() if name not in names}
+        refuse_misspelt(unknown, [*names, "timeout", "seed", "launcher"])
+        for name, value in unknown.items():
+            raise TypeError(f"{name}={value!r} is not an option. The options are {', '.join(names[:-1])}.")
+        options = cls.parse(**given)
         options.check_without_trainer()
         return options
 
@@ -46,31 +77,82 @@ class Options:
                 " save and where a step ends. Leave it out, and save from a SIGTERM handler of your own."
             )
 
-    def __post_init__(self) -> None:
-        object.__setattr__(self, "affinity", check_affinity(self.affinity))
-        size = self.l2_fetch_granularity
-        if size not in (None, "auto") and (type(size) is not int or size not in SIZES):
-            raise ValueError(
-                f"l2_fetch_granularity={size!r} is not a choice. Use 'auto', 32, 64, 128 or None."
-            )
-        for name in ("configure_logging", "failure_guard"):
-            if not isinstance(getattr(self, name), bool):
-                raise ValueError(f"{name}={getattr(self, name)!r} is not a switch. Use True or False.")
-        timeout, path = self.stall_timeout, self.preemption_checkpoint
-        if timeout is not None and not (isinstance(timeout, timedelta) and timeout > timedelta(0)):
-            raise ValueError(
-                f"stall_timeout={timeout!r} is not a length of time. Use timedelta(minutes=10), say."
-            )
-        is_path = isinstance(path, str | os.PathLike) and os.fspath(path)
-        if path is not None and (not is_path or str(path).endswith("/") or _is_other_folder(Path(path))):
-            raise ValueError(
-                f"preemption_checkpoint={path!r} is not a file's path. Use 'run/last.ckpt', say."
-            )
-        for name in ("stall_timeout", "preemption_checkpoint"):
-            if getattr(self, name) is not None and not self.failure_guard:
-                raise ValueError(
-                    f"{name}={getattr(self, name)!r} needs the guard. Leave out failure_guard=False."
-                )
+
+def refuse_misspelt(given: Mapping[str, object], ours: Collection[str]) -> None:
+    """Raise a ``TypeError`` for a name that is nearly one of ``ours``. Others may be another library's."""
+    for name, value in given.items():
+        if nearest := get_close_matches(name.lower(), ours, n=1, cutoff=0.8):
+            raise TypeError(f"{name}={shorten(repr(value))} is not an option. Did you mean {nearest[0]}?")
+
+
+def parse_duration(name: str, value: object) -> timedelta:
+    """The argument ``name`` as a positive length of time: a ``timedelta``, seconds, or ``"H:MM:SS"``."""
+    duration = value
+    with suppress(ValueError, OverflowError):
+        if isinstance(value, str) and (clock := _CLOCK.fullmatch(value.strip())):
+            days, hours, minutes, seconds = map(float, clock.groups("0"))
+            duration = timedelta(days=days, hours=hours, minutes=minutes, seconds=seconds)
+        elif isinstance(value, str | Real) and not isinstance(value, bool):
+            duration = timedelta(seconds=float(value))
+    if isinstance(duration, timedelta) and duration > timedelta(0):
+        return duration
+    raise ValueError(
+        f"{name}={shorten(repr(value))} is not a length of time. Use seconds above 0, 'H:MM:SS' or a"
+        " timedelta, such as 600 or '0:10:00'."
+    )
+
+
+def parse_switch(name: str, value: object) -> bool:
+    word = str(value).strip().lower()
+    if word not in _TRUE + _FALSE:
+        raise ValueError(f"{name}={shorten(repr(value))} is not a switch. Use True or False.")
+    return word in _TRUE
+
+
+def parse_signal(name: str, value: object) -> int:
+    """A signal that a process can handle, from its number or its name, with or without ``SIG``."""
+    number, word = as_integer(value), str(value).strip().upper().removeprefix("SIG")
+    if isinstance(value, str):
+        number = int(word) if word.isdecimal() else signal.Signals.__members__.get(f"SIG{word}")
+    for one in signal.valid_signals():
+        if one == number and getattr(one, "name", "") not in ("SIGKILL", "SIGSTOP"):
+            return one
+    raise ValueError(
+        f"{name}={shorten(repr(value))} is not a signal that a process can handle. Use a name or a number,"
+        " such as 'SIGUSR2'."
+    )
+
+
+def is_none(value: object) -> bool:
+    """YAML reads ``None`` as text, and a command line has nothing but text."""
+    return value is None or (isinstance(value, str) and value.strip().lower() in ("none", "null"))
+
+
+def _parse_affinity(name: str, value: object) -> Affinity:
+    return None if is_none(value) else check_affinity(value)
+
+
+def _parse_l2_size(name: str, value: object) -> int | str | None:
+    if is_none(value):
+        return None
+    for choice in ("auto", *SIZES):
+        if str(value) == str(choice):
+            return choice
+    raise ValueError(f"{name}={shorten(repr(value))} is not a choice. Use 'auto', 32, 64, 128 or None.")
+
+
+def _parse_optional_duration(name: str, value: object) -> timedelta | None:
+    return None if is_none(value) else parse_duration(name, value)
+
+
+def _parse_checkpoint_path(name: str, value: object) -> str | Path | None:
+    if is_none(value):
+        return None
+    if isinstance(value, str | os.PathLike) and (text := os.fsdecode(value)) and not text.endswith("/"):
+        text = os.path.expanduser(text)  # noqa: PTH111  # A Path would turn s3:// into s3:/.
+        if not _is_other_folder(Path(text)):
+            return Path(text) if isinstance(value, Path) else text
+    raise ValueError(f"{name}={value!r} is not a file's path. Use 'run/last.ckpt', say.")
 
 
 def _is_other_folder(path: Path) -> bool:

@@ -4,13 +4,19 @@ The setters here change our own strategy objects, and so need no undo.
 """
 
 import inspect
+import os
 import re
 from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
 from functools import partial
+from importlib import import_module
+from pathlib import Path
 from types import FrameType
 from typing import Any
+
+from lightning_distinit.compat.patching import patch_method
 
 
 @dataclass(frozen=True)
@@ -53,6 +59,15 @@ def timeout_of(strategy: object) -> timedelta | None:
     return getattr(strategy, "_timeout", None)
 
 
+def set_timeout(strategy: Any, timeout: timedelta) -> None:
+    strategy._timeout = timeout
+
+
+def is_interactive(fabric: str) -> bool:
+    """Whether the Lightning package with this Fabric takes the process for a notebook or a Python prompt."""
+    return bool(import_module(f"{fabric}.utilities.imports")._IS_INTERACTIVE)
+
+
 def start_method_of(strategy: object) -> str:
     return getattr(strategy, "_start_method", "popen")
 
@@ -71,6 +86,23 @@ def wrap_launch(launcher: Any, wrapper: Callable[..., Any]) -> None:
     Lightning tells its launchers apart by class, so the launcher must stay the object that it is.
     """
     launcher.launch = partial(wrapper, partial(type(launcher).launch, launcher))
+
+
+@contextmanager
+def starting_children_in(launcher: Any, folder: Path) -> Iterator[None]:
+    """Lightning starts its children in the current folder, so change to ``folder`` for just that moment."""
+
+    def start_children() -> None:
+        before = Path.cwd()
+        os.chdir(folder)
+        try:
+            type(launcher)._call_children_scripts(launcher)
+        finally:
+            os.chdir(before)
+
+    with ExitStack() as undo:
+        patch_method(undo, launcher, "_call_children_scripts", start_children)
+        yield
 
 
 def stop_watching_children(launcher: Any) -> None:

@@ -1,4 +1,4 @@
-"""Our cluster environment, as a mixin for Lightning's ``SLURMEnvironment``. It reads any launcher."""
+"""Our cluster environment, as a mixin for those of Lightning. It reads any launcher."""
 
 import os
 import signal
@@ -6,11 +6,12 @@ from dataclasses import replace
 from typing import Any
 
 from lightning_distinit import session, startup
-from lightning_distinit.compat import lightning_setup
+from lightning_distinit.compat import lightning_checks, lightning_setup
 from lightning_distinit.errors import LaunchError
 from lightning_distinit.integrations import packages
 from lightning_distinit.launch import Launch, exports, publishing
 from lightning_distinit.launch.request import Request, check_stock_sizes, check_unlaunched, unused_allocation
+from lightning_distinit.options import is_none, parse_signal, parse_switch, refuse_misspelt
 from lightning_distinit.rendezvous.address import free_port
 from lightning_distinit.rendezvous.join import join
 
@@ -18,15 +19,33 @@ from lightning_distinit.rendezvous.join import join
 class EnvironmentMixin:
     """Answers Lightning's questions from the launch. With a stock strategy, it also checks the sizes."""
 
-    def __init__(self, auto_requeue: bool = True, requeue_signal: signal.Signals | None = None) -> None:
+    def __init__(
+        self,
+        auto_requeue: bool = True,
+        requeue_signal: signal.Signals | int | str | None = None,
+        **unknown: Any,
+    ) -> None:
         # SLURMEnvironment's own constructor refuses launches that are fine, such as srun --ntasks=4.
+        refuse_misspelt(unknown, ("auto_requeue", "requeue_signal"))
+        for name in unknown:
+            raise TypeError(
+                f"{name} is not an option of {type(self).__name__}. It takes auto_requeue and requeue_signal."
+            )
         self.auto_requeue = auto_requeue
-        self.requeue_signal = requeue_signal or getattr(signal, "SIGUSR1", None)
+        self.requeue_signal: Any = getattr(signal, "SIGUSR1", None)
+        if not is_none(requeue_signal):
+            self.requeue_signal = parse_signal("requeue_signal", requeue_signal)
         self._detected = publishing.claim_launch(session.current().launch_variables())
         self._is_followed = False  # Whether the strategy is ours, and takes its sizes from the launch.
         # Where Lightning starts the ranks, the Trainer's arguments decide these.
         self._sizes: tuple[int, int] | None = None
+        self._are_sizes_checked = False
         self._port: int | None = None
+        own, package = session.current(), packages.package_of(type(self))
+        explain_missing_gpus(package)
+        may_have_copies = self._detected.world_size > 1 or self._detected.warnings
+        if may_have_copies and own.is_first(("Fabric's strategy", package.fabric)):
+            lightning_checks.check_fabrics_strategy(own.undo, package.fabric, _check_fabric_for_copies)
 
     def __repr__(self) -> str:
         packages.refuse_other_package(self, is_plugin=True)
@@ -51,13 +70,12 @@ class EnvironmentMixin:
         trainer = lightning_setup.trainer_about_to_run()
         if trainer is None:
             return self._auto_requeue
-        if not hasattr(trainer.strategy, "cluster_environment"):
-            self._refuse_copies(type(trainer.strategy).__name__, is_fit=trainer.state.fn == "fit")
+        self._check_for_copies(trainer.strategy, is_fit=trainer.state.fn == "fit")
         return self._auto_requeue and "SLURM_JOB_ID" in os.environ
 
     @auto_requeue.setter
-    def auto_requeue(self, value: bool) -> None:
-        self._auto_requeue = value
+    def auto_requeue(self, value: object) -> None:
+        self._auto_requeue = not is_none(value) and parse_switch("auto_requeue", value)
 
     @property
     def creates_processes_externally(self) -> bool:
@@ -72,6 +90,7 @@ class EnvironmentMixin:
     @property
     def main_port(self) -> int:
         if not self._launch.is_external:
+            self._check_sizes()  # Some of Lightning's launchers ask nothing else before they start ranks.
             given = os.environ.get("MASTER_PORT") or (self._launch.per_node and self._launch.main_port)
             self._port = self._port or int(given or free_port())
             return self._port
@@ -130,6 +149,7 @@ class EnvironmentMixin:
         if self._is_followed:
             return
         self._take_sizes(num_devices, num_nodes, "the strategy")
+        self._check_sizes()
         launch = self._launch
         if not self.creates_processes_externally:
             startup.prepare_for_children(session.current(), is_placing=False)
@@ -141,22 +161,37 @@ class EnvironmentMixin:
             for warning in self._detected.warnings:
                 session.current().warn_once(warning)
 
+    def teardown(self) -> None:
+        """Does nothing. ``LightningEnvironment`` would remove ``WORLD_SIZE``, which a later run needs."""
+
     def _take_sizes(self, devices: int, num_nodes: int, strategy: str) -> None:
         if self._launch.is_external:
             check_stock_sizes(devices, num_nodes, self._launch, strategy)
             publishing.publish(self._launch)
-        else:
-            # One of the ranks that we had Lightning start may go on alone.
-            if (devices, num_nodes) != (1, 1) or not exports.has_exports(os.environ):
-                check_unlaunched(devices, num_nodes, os.environ, self._launch)
-            if self._sizes is None and (
-                warning := unused_allocation(devices * num_nodes, num_nodes, os.environ)
-            ):
-                self._detected = replace(self._detected, warnings=(*self._detected.warnings, warning))
+        elif self._sizes is None and (
+            warning := unused_allocation(devices * num_nodes, num_nodes, os.environ)
+        ):
+            self._detected = replace(self._detected, warnings=(*self._detected.warnings, warning))
+        self._are_sizes_checked &= self._sizes == (devices, num_nodes)
         self._sizes = (devices, num_nodes)
+
+    def _check_sizes(self) -> None:
+        """Where Lightning starts the ranks, this waits for the first run.
+
+        A Trainer for several nodes may be built anywhere, and the script may set the variables afterwards.
+        """
+        if self._are_sizes_checked or self._sizes is None or self._launch.is_external:
+            return
+        if not (late := session.current().detect_launch()).is_external:
+            self._detected = replace(self._detected, node_rank=late.node_rank, main_address=late.main_address)
+        # One of the ranks that we had Lightning start may go on alone.
+        if self._sizes != (1, 1) or not exports.has_exports(os.environ):
+            check_unlaunched(*self._sizes, os.environ, self._launch)
+        self._are_sizes_checked = True
 
     def _launch_to_start(self) -> Launch:
         """The launch for a run that starts now. A subclass, or variables set since, may name the address."""
+        self._check_sizes()
         launch, late = self._detected, session.current().detect_launch()
         if "MASTER_ADDR" in dict(late.variables):
             launch = replace(launch, main_address=late.main_address, hosts="")
@@ -183,7 +218,10 @@ class EnvironmentMixin:
     def _join(self, request: Request) -> None:
         join(session.current(), self._detected, request, startup.DEFAULT_TIMEOUT)
 
-    def _refuse_copies(self, strategy: str, *, is_fit: bool) -> None:
+    def _check_for_copies(self, strategy: object, *, is_fit: bool) -> None:
+        """Refuse a strategy that disregards the launch, or warn where there is only a sign of one."""
+        if hasattr(strategy, "cluster_environment"):
+            return
         launch = self._launch
         # Evaluating on one device, after training on all, is Lightning's own advice.
         has_run_together = exports.has_exports(os.environ)
@@ -194,10 +232,34 @@ class EnvironmentMixin:
         ):
             raise LaunchError(
                 f"{launch.launcher} started {launch.world_size} ranks, but Lightning chose the strategy"
-                f" {strategy}, so each would run as an independent copy. Use strategy=AffinityDDPStrategy(),"
-                " or set num_nodes and devices to match the launch. If you want copies, set"
-                " DISTINIT_LAUNCHER=none."
+                f" {type(strategy).__name__}, so each would run as an independent copy. Use"
+                " strategy=AffinityDDPStrategy(), or set num_nodes and devices to match the launch. If you"
+                " want copies, set DISTINIT_LAUNCHER=none."
             )
+        for warning in self._detected.warnings:
+            session.current().warn_once(warning)
+
+
+def _check_fabric_for_copies(environment: object, strategy: object) -> None:
+    if isinstance(environment, EnvironmentMixin):
+        environment._check_for_copies(strategy, is_fit=False)
+
+
+def explain_missing_gpus(package: packages.LightningPackage) -> None:
+    """If the launcher has started the ranks, add the likely cause to Lightning's refusal of ``devices``."""
+    own = session.current()
+    try:
+        launch = own.detect_launch()
+    except LaunchError:  # The environment raises this, unless the user brings another.
+        return
+    if launch.is_external and launch.world_size > 1 and own.is_first(("missing GPUs", package.fabric)):
+        example = ", as --gpus-per-task does" if launch.launcher == "slurm" else ""
+        hint = (
+            f"lightning-distinit: {launch.launcher} has started the ranks, and may show each only its own"
+            f" GPU{example}. Leave devices out and use strategy=AffinityDDPStrategy(), which gives each rank"
+            " one of the GPUs that it sees."
+        )
+        lightning_checks.add_to_missing_gpus_error(own.undo, package.fabric, hint)
 
 
 def replace_guess(guess: Any, package: packages.LightningPackage) -> Any:
@@ -205,13 +267,28 @@ def replace_guess(guess: Any, package: packages.LightningPackage) -> Any:
     knows_more = isinstance(
         guess, (package.environment("LSFEnvironment"), package.environment("MPIEnvironment"))
     )
+    # Lightning requeues only for a SLURMEnvironment. Outside Slurm, ours is of the class that it guessed.
+    is_slurm = "SLURM_JOB_ID" in os.environ or isinstance(guess, package.environment("SLURMEnvironment"))
     try:
-        ours = package.ours("SlurmAutoEnv")()
+        ours = (package.ours("SlurmAutoEnv") if is_slurm else _mixed_into(type(guess)))()
     except LaunchError:
         if knows_more:
             return guess
         raise
     return guess if knows_more and not ours._launch.is_external else ours
+
+
+def _mixed_into(base: type) -> Any:
+    """A subclass of ``base`` with our behaviour. Pickle can't import it, so it makes the class again."""
+
+    def reduce(self: object) -> tuple[Any, ...]:
+        return _empty_instance, (base,), vars(self)
+
+    return type("AutoEnv", (EnvironmentMixin, base), {"__module__": __name__, "__reduce__": reduce})
+
+
+def _empty_instance(base: type) -> object:
+    return object.__new__(_mixed_into(base))
 
 
 def launch_from(strategy: Any) -> Launch:

@@ -15,7 +15,7 @@ _T = TypeVar("_T")
 
 
 class InPlaceLauncher:
-    """A launcher that starts nothing. Sharded strategies have none where the ranks exist already."""
+    """A launcher that starts nothing, for where Lightning has none, or none that a notebook may use."""
 
     is_interactive_compatible = True
 

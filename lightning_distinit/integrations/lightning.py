@@ -15,7 +15,8 @@ class SlurmAutoEnv(EnvironmentMixin, SLURMEnvironment):
 
     Args:
         auto_requeue: Whether a Slurm job saves a checkpoint and requeues itself on ``requeue_signal``.
-        requeue_signal: The signal that Slurm sends ahead of the time limit. SIGUSR1 by default.
+        requeue_signal: The signal that Slurm sends ahead of the time limit, by name or number.
+            SIGUSR1 by default.
     """
 
 

@@ -1,5 +1,6 @@
 """Our strategies, as mixins for any of Lightning's. The hooks stand in the order in which it calls them."""
 
+import inspect
 import logging
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
@@ -12,14 +13,20 @@ import torch
 import torch.distributed as dist
 
 from lightning_distinit import logs, session, startup
-from lightning_distinit.compat import lightning_setup
+from lightning_distinit.compat import lightning_checks, lightning_setup
 from lightning_distinit.integrations import packages, script
-from lightning_distinit.integrations.environment import EnvironmentMixin, launch_from, replace_guess
+from lightning_distinit.integrations.environment import (
+    EnvironmentMixin,
+    explain_missing_gpus,
+    launch_from,
+    replace_guess,
+)
 from lightning_distinit.integrations.launcher import InPlaceLauncher, relaying_sigterm
+from lightning_distinit.integrations.script_folder import folder_left_by_script
 from lightning_distinit.integrations.trainer_run import TrainerRun
 from lightning_distinit.launch import Launch, publishing
 from lightning_distinit.launch.request import Request, check_request, own_gpus
-from lightning_distinit.options import Options
+from lightning_distinit.options import Duration, Options, parse_duration, refuse_misspelt
 from lightning_distinit.placement.affinity import Affinity
 from lightning_distinit.placement.loader import bind_workers, oversubscription
 
@@ -48,8 +55,9 @@ class StrategyMixin(_Strategy):
         l2_fetch_granularity: int | Literal["auto"] | None = "auto",
         configure_logging: bool = True,
         failure_guard: bool = True,
-        stall_timeout: timedelta | None = None,
+        stall_timeout: Duration | None = None,
         preemption_checkpoint: str | Path | None = None,
+        timeout: Duration | None = "auto",
         **kwargs: Any,
     ) -> None:
         """Takes all arguments of Lightning's own strategy, and these.
@@ -63,23 +71,30 @@ class StrategyMixin(_Strategy):
             configure_logging: Whether to show information from rank 0 only, and mark other ranks' messages.
             failure_guard: Whether one rank's failure ends the whole job in seconds, and SIGTERM stops all
                 ranks at the same step.
-            stall_timeout: End the job when a run has made no progress for this long.
+            stall_timeout: End the job when a run has made no progress for this long: a ``timedelta``,
+                seconds, or ``"H:MM:SS"``.
             preemption_checkpoint: Where to save on SIGTERM, or ahead of Slurm's time limit, before exiting.
+            timeout: Lightning's own argument, in any form that ``stall_timeout`` takes. ``"auto"`` leaves
+                Lightning's default.
         """
-        self._options = Options(
-            affinity,
-            l2_fetch_granularity,
-            configure_logging,
-            failure_guard,
-            stall_timeout,
-            preemption_checkpoint,
+        _check_names(type(self), kwargs)
+        self._options = Options.parse(
+            affinity=affinity,
+            l2_fetch_granularity=l2_fetch_granularity,
+            configure_logging=configure_logging,
+            failure_guard=failure_guard,
+            stall_timeout=stall_timeout,
+            preemption_checkpoint=preemption_checkpoint,
         )
         if isinstance(self, FabricAffinityMixin):
             self._options.check_without_trainer()
         self._request = Request()
-        self._candidates: list[torch.device] = []  # The devices that this rank may take.
+        self._candidates: list[Any] = []  # The devices that this rank may take.
         self._users_threads: int | None = None
-        super().__init__(*args, **kwargs)
+        super().__init__(*args, **kwargs, **({} if timeout == "auto" else {"timeout": timeout}))
+        if not isinstance(given := lightning_setup.timeout_of(self), timedelta | None):
+            lightning_setup.set_timeout(self, parse_duration("timeout", given))
+        explain_missing_gpus(packages.package_of(type(self)))
 
     def __repr__(self) -> str:
         packages.refuse_other_package(self, is_plugin=False)
@@ -122,14 +137,19 @@ class StrategyMixin(_Strategy):
             check_request(self._request, launch)
             publishing.publish(launch)
             lightning_setup.set_start_method(self, "popen")  # The ranks exist already.
-            if self._candidates[0].type == "cuda":
+            if self._has_torch_devices and self._candidates[0].type == "cuda":
                 indices = own_gpus([device.index for device in self._candidates], launch)
                 self._candidates = [torch.device("cuda", index) for index in indices]
             self._spread_devices(launch)
             return
         if launch.per_node:
             self.num_nodes = num_nodes or launch.num_nodes or 1
-        if self._candidates[0].type == "cpu" and is_unset and dist.is_initialized():
+        if (
+            self._has_torch_devices
+            and self._candidates[0].type == "cpu"
+            and is_unset
+            and dist.is_initialized()
+        ):
             # A later Trainer, in ranks that Lightning has started for an earlier one.
             self._candidates *= max(1, dist.get_world_size() // self.num_nodes)
             self.parallel_devices = list(self._candidates)
@@ -148,6 +168,14 @@ class StrategyMixin(_Strategy):
         super()._configure_launcher()
         if self.launcher is None:
             lightning_setup.set_launcher(self, InPlaceLauncher())
+        is_notebook = lightning_setup.is_interactive(packages.package_of(type(self)).fabric)
+        if is_notebook and lightning_setup.start_method_of(self) == "popen":
+            # There is no script to run again, so do as Lightning does when it is given no strategy.
+            if self.world_size == 1 or self.cluster_environment.creates_processes_externally:
+                lightning_setup.set_launcher(self, InPlaceLauncher())
+            else:
+                lightning_setup.set_start_method(self, "fork")
+                super()._configure_launcher()
         lightning_setup.wrap_launch(self.launcher, self._launch)
 
     # When a run starts: Lightning may start the other ranks, and then each joins the job.
@@ -156,6 +184,8 @@ class StrategyMixin(_Strategy):
         self, launch: Callable[..., _T], function: Callable[..., Any], *args: Any, **kwargs: Any
     ) -> _T:
         own, environment, launcher = session.current(), self._our_environment, self.launcher
+        if environment:
+            environment._check_sizes()
         self._users_threads = own.threads.users_size()
         only_waits = lightning_setup.start_method_of(self) != "popen"
         with ExitStack() as stack:
@@ -165,6 +195,8 @@ class StrategyMixin(_Strategy):
                 startup.prepare_for_children(own, is_placing=self._options.affinity is not None)
                 if environment:
                     publishing.publish_for_children(environment._launch_to_start())
+                if folder := folder_left_by_script():
+                    stack.enter_context(lightning_setup.starting_children_in(launcher, folder))
             if not only_waits:
                 stack.enter_context(own.teardown.watching(lambda: getattr(launcher, "procs", ())))
             elif self._options.failure_guard:
@@ -189,7 +221,7 @@ class StrategyMixin(_Strategy):
             launch=environment._launch_to_start() if environment else launch_from(self),
             options=self._options,
             request=self._request,
-            devices=self._candidates if environment else [self.root_device],
+            devices=self._candidates if environment and self._has_torch_devices else [self.root_device],
             backend=self._backend,
             timeout=lightning_setup.timeout_of(self) or startup.DEFAULT_TIMEOUT,
             users_threads=self._users_threads,
@@ -201,7 +233,7 @@ class StrategyMixin(_Strategy):
             lightning_setup.stop_watching_children(self.launcher)
         self._begin_run()
         if environment and launch.is_external:
-            self._spread_devices(launch, device)
+            self._spread_devices(launch, device if self._has_torch_devices else None)
         if not hasattr(super(), "setup_distributed"):  # Sharded strategies and Fabric's have no such hook.
             self.accelerator.setup_device(self.root_device)
             self._make_group()
@@ -270,9 +302,35 @@ class StrategyMixin(_Strategy):
         return self._environment if isinstance(self._environment, EnvironmentMixin) else None
 
     @property
+    def _has_torch_devices(self) -> bool:
+        """An accelerator of the user's own may name its devices otherwise. We then leave them as they are."""
+        return all(isinstance(device, torch.device) for device in self._candidates)
+
+    @property
     def _backend(self) -> str:
         chosen: str | None = getattr(self, "process_group_backend", None)
-        return chosen or dist.Backend.default_device_backend_map.get(self._candidates[0].type, "gloo")
+        device = self._candidates[0] if self._has_torch_devices else self.root_device
+        return chosen or dist.Backend.default_device_backend_map.get(device.type, "gloo")
+
+
+def _check_names(kind: type, given: dict[str, Any]) -> None:
+    """Lightning passes the arguments that it doesn't know to torch, which refuses them only in ``fit``."""
+    constructors = (vars(base).get("__init__") for base in kind.__mro__)
+    known = {
+        name for one in filter(inspect.isfunction, constructors) for name in inspect.signature(one).parameters
+    }
+    ours = [*vars(Options()), "timeout"]
+    refuse_misspelt({name: value for name, value in given.items() if name not in known}, ours)
+
+
+def _can_find_batch_size(strategy: Any) -> bool:
+    """Whether this is DDP of ours with one rank, in the process that is waiting for the finder's result."""
+    return (
+        isinstance(strategy, StrategyMixin)
+        and hasattr(strategy, "configure_ddp")
+        and strategy.world_size == 1
+        and lightning_setup.start_method_of(strategy) == "popen"
+    )
 
 
 class FabricAffinityMixin(StrategyMixin):
@@ -297,6 +355,12 @@ class AffinityMixin(StrategyMixin):
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
         packages.check_bases(cls, StrategyMixin, is_for_fabric=False)
+
+    def _configure_launcher(self) -> None:
+        super()._configure_launcher()
+        own, package = session.current(), packages.package_of(type(self)).name
+        if _can_find_batch_size(self) and own.is_first(("batch size finder", package)):
+            lightning_checks.allow_batch_size_finder(own.undo, package, _can_find_batch_size)
 
     @property
     def _run(self) -> TrainerRun | None:
@@ -331,6 +395,8 @@ class AffinityMixin(StrategyMixin):
 
     def on_train_start(self) -> None:
         super().on_train_start()
+        if self.world_size == 1:
+            lightning_checks.drop_unfinished_backward(self.model)
         if run := self._run:
             run.on_train_start()
 

@@ -100,6 +100,40 @@ def test_the_plugin_alone_lets_lightning_start_the_ranks(zygote, tmp_path):
     assert_one_job(records_in(tmp_path), 2)
 
 
+@pytest.mark.parametrize(
+    ("command", "target", "env", "is_broken"),
+    [
+        (["project/train.py"], "run", {}, True),
+        (["./project/../project/train.py"], "project", {}, True),
+        (["project/train.py"], ".", {}, False),
+        (["{folder}/project/train.py"], "run", {}, False),
+        (["-m", "project.train"], "run", {}, True),
+        (["-m", "project"], "run", {}, True),
+        (["-m", "project.train"], ".", {}, False),
+        (["-m", "project.train"], "run", {"PYTHONPATH": "{folder}"}, False),
+    ],
+)
+def test_children_start_in_the_first_folder_only_if_the_command_needs_it(
+    tmp_path, command, target, env, is_broken
+):
+    """These need a new interpreter, as Python itself sets what we read."""
+    for name in ("project", "run"):
+        (tmp_path / name).mkdir()
+    script = f"""import os, sys
+sys.path.insert(0, {str(ROOT)!r})
+from lightning_distinit.integrations.script_folder import folder_left_by_script
+os.chdir({target!r})
+print(folder_left_by_script())
+"""
+    for name in ("train", "__main__"):
+        (tmp_path / f"project/{name}.py").write_text(script)
+    command = [sys.executable, *(word.format(folder=tmp_path) for word in command)]
+    finished = run(
+        command, {name: value.format(folder=tmp_path) for name, value in env.items()}, cwd=tmp_path
+    )
+    assert finished.output == f"{tmp_path if is_broken else None}\n"
+
+
 def test_the_example_learns_and_says_each_thing_once(zygote):
     finished = run([sys.executable, ROOT / "examples/train.py", "--devices", "2"], zygote=zygote)
     assert finished.status == 0, finished.output

@@ -2,6 +2,7 @@
 
 import copy
 import os
+import pickle
 import signal
 import subprocess
 from datetime import timedelta
@@ -9,10 +10,16 @@ from datetime import timedelta
 import pytest
 import torch
 import torch.distributed as dist
-from lightning.fabric.plugins.environments import LightningEnvironment, TorchElasticEnvironment
-from lightning.pytorch import Callback, seed_everything
+from lightning.fabric.plugins.environments import (
+    LightningEnvironment,
+    SLURMEnvironment,
+    TorchElasticEnvironment,
+)
+from lightning.pytorch import Callback, Trainer, seed_everything
+from lightning.pytorch.accelerators import CPUAccelerator
 
 from lightning_distinit import AffinityDDPStrategy, SlurmAutoEnv
+from tests.launch.recordings import environment
 from tests.support import internals
 from tests.support.actions import mark, wait_for
 from tests.support.forked import attempt, bare_ranks, slurm_ranks, succeed, values
@@ -132,7 +139,58 @@ def environments():
 
 
 def test_only_lightnings_own_guess_is_replaced():
-    assert values(environments, [{}]) == [["SlurmAutoEnv", "LightningEnvironment", "LightningEnvironment"]]
+    assert values(environments, [{}]) == [["AutoEnv", "LightningEnvironment", "LightningEnvironment"]]
+
+
+def environment_of_the_strategy_alone():
+    environment = pickle.loads(pickle.dumps(make_trainer(plugin=False).strategy.cluster_environment))
+    kinds = (SLURMEnvironment, TorchElasticEnvironment, LightningEnvironment)
+    return [kind for kind in kinds if isinstance(environment, kind)], environment.global_rank()
+
+
+@pytest.mark.parametrize(
+    ("name", "task", "kind"),
+    [
+        (None, 0, LightningEnvironment),
+        ("torchrun", 1, TorchElasticEnvironment),
+        ("mpich", 1, LightningEnvironment),
+        ("jobname_bash", 1, SLURMEnvironment),
+        ("sbatch_no_ntasks", 0, SLURMEnvironment),
+    ],
+)
+def test_the_strategy_alone_has_a_slurm_environment_only_in_slurm(name, task, kind):
+    env = environment(name, task) if name else {}
+    assert values(environment_of_the_strategy_alone, [env]) == [([kind], task)]
+
+
+class NumberingAccelerator(CPUAccelerator):
+    @staticmethod
+    def get_parallel_devices(devices):
+        return list(range(devices))
+
+
+class ChipStrategy(AffinityDDPStrategy):
+    root_device = torch.device("cpu")
+
+
+def fit_on_numbered_devices(count):
+    model = Witness()
+    trainer = Trainer(
+        accelerator=NumberingAccelerator(),
+        devices=count,
+        strategy=ChipStrategy(),
+        max_epochs=1,
+        barebones=True,
+    )
+    trainer.fit(model, loader())
+    return model.record, trainer.strategy.parallel_devices
+
+
+@pytest.mark.parametrize("ranks", [[{}], bare_ranks(2)], ids=["alone", "launched"])
+def test_devices_that_are_not_torchs_stay_as_they_are(ranks):
+    records, devices = zip(*values(fit_on_numbered_devices, ranks, len(ranks)), strict=True)
+    assert_one_job(records, len(ranks))
+    assert list(devices) == [list(range(len(ranks)))] * len(ranks)
 
 
 def seeded_weights(strategy):
@@ -189,7 +247,9 @@ def requeue_signals(arguments):
         ({}, {}, set()),
         ({"SLURM_JOB_ID": 1}, {}, {"SIGUSR1"}),
         ({"SLURM_JOB_ID": 1}, {"requeue_signal": signal.SIGUSR2}, {"SIGUSR2"}),
+        ({"SLURM_JOB_ID": 1}, {"requeue_signal": "USR2"}, {"SIGUSR2"}),
         ({"SLURM_JOB_ID": 1}, {"auto_requeue": False}, set()),
+        ({"SLURM_JOB_ID": 1}, {"auto_requeue": "False"}, set()),
     ],
 )
 def test_requeueing_is_on_in_slurm_jobs_only(env, arguments, handled):
@@ -243,20 +303,3 @@ def test_no_affinity_leaves_the_mask_alone():
 def test_one_ranks_wrong_cpu_stops_all():
     for outcome in attempt(fit, bare_ranks(2), {"strategy": {"affinity": [ALLOWED[:1], [9999]]}}):
         assert "9999" in outcome.error
-
-
-@pytest.mark.parametrize(
-    "arguments",
-    [
-        {"l2_fetch_granularity": 96},
-        {"l2_fetch_granularity": "128"},
-        {"affinity": "all"},
-        {"configure_logging": "no"},
-        {"stall_timeout": 60},
-        {"preemption_checkpoint": "/"},
-    ],
-)
-def test_a_bad_option_is_named_with_its_value(arguments):
-    ((name, value),) = arguments.items()
-    with pytest.raises(ValueError, match=f"{name}={value!r}"):
-        AffinityDDPStrategy(**arguments)
