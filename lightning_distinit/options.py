@@ -57,10 +57,11 @@ class Options:
     @classmethod
     def without_trainer(cls, given: Mapping[str, Any]) -> "Options":
         names = [field.name for field in fields(cls)]
-        unknown = {name: value for name, value in given.items() if name not in names}
-        refuse_misspelt(unknown, [*names, "timeout", "seed", "launcher"])
-        for name, value in unknown.items():
-            raise TypeError(f"{name}={value!r} is not an option. The options are {', '.join(names[:-1])}.")
+        for name in given.keys() - names:
+            hint = did_you_mean(name, [*names, "timeout", "seed", "launcher"])
+            raise TypeError(
+                f"{name}={given[name]!r} is not an option. The options are {', '.join(names[:-1])}.{hint}"
+            )
         options = cls.parse(**given)
         options.check_without_trainer()
         return options
@@ -78,11 +79,10 @@ class Options:
             )
 
 
-def refuse_misspelt(given: Mapping[str, object], ours: Collection[str]) -> None:
-    """Raise a ``TypeError`` for a name that is nearly one of ``ours``. Others may be another library's."""
-    for name, value in given.items():
-        if nearest := get_close_matches(name.lower(), ours, n=1, cutoff=0.8):
-            raise TypeError(f"{name}={shorten(repr(value))} is not an option. Did you mean {nearest[0]}?")
+def did_you_mean(name: str, ours: Collection[str]) -> str:
+    """A sentence to add to an error if ``name`` is nearly one of ``ours``, and otherwise nothing."""
+    nearest = get_close_matches(name.lower(), ours, n=1, cutoff=0.8)
+    return f" Did you mean {nearest[0]}?" if nearest else ""
 
 
 def parse_duration(name: str, value: object) -> timedelta:

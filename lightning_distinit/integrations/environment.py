@@ -11,7 +11,7 @@ from lightning_distinit.errors import LaunchError
 from lightning_distinit.integrations import packages
 from lightning_distinit.launch import Launch, exports, publishing
 from lightning_distinit.launch.request import Request, check_stock_sizes, check_unlaunched, unused_allocation
-from lightning_distinit.options import is_none, parse_signal, parse_switch, refuse_misspelt
+from lightning_distinit.options import did_you_mean, is_none, parse_signal, parse_switch
 from lightning_distinit.rendezvous.address import free_port
 from lightning_distinit.rendezvous.join import join
 
@@ -25,12 +25,10 @@ class EnvironmentMixin:
         requeue_signal: signal.Signals | int | str | None = None,
         **unknown: Any,
     ) -> None:
+        for name, value in unknown.items():
+            hint = did_you_mean(name, ("auto_requeue", "requeue_signal"))
+            raise TypeError(f"{name}={value!r} is not an option of {type(self).__name__}.{hint}")
         # SLURMEnvironment's own constructor refuses launches that are fine, such as srun --ntasks=4.
-        refuse_misspelt(unknown, ("auto_requeue", "requeue_signal"))
-        for name in unknown:
-            raise TypeError(
-                f"{name} is not an option of {type(self).__name__}. It takes auto_requeue and requeue_signal."
-            )
         self.auto_requeue = auto_requeue
         self.requeue_signal: Any = getattr(signal, "SIGUSR1", None)
         if not is_none(requeue_signal):

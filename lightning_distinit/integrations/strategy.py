@@ -26,7 +26,7 @@ from lightning_distinit.integrations.script_folder import folder_left_by_script
 from lightning_distinit.integrations.trainer_run import TrainerRun
 from lightning_distinit.launch import Launch, publishing
 from lightning_distinit.launch.request import Request, check_request, own_gpus
-from lightning_distinit.options import Duration, Options, parse_duration, refuse_misspelt
+from lightning_distinit.options import Duration, Options, did_you_mean, parse_duration
 from lightning_distinit.placement.affinity import Affinity
 from lightning_distinit.placement.loader import bind_workers, oversubscription
 
@@ -127,6 +127,7 @@ class StrategyMixin(_Strategy):
     def _follow_launch(self, environment: EnvironmentMixin) -> None:
         environment._is_followed = True
         launch, count = environment._launch, len(self._candidates)
+        kind = self._candidates[0].type if self._has_torch_devices else None
         construction = lightning_setup.construction()
         is_unset = construction is None or str(construction.devices).strip() in ("auto", "-1")
         num_nodes = self.num_nodes if self.num_nodes > 1 else None
@@ -137,19 +138,14 @@ class StrategyMixin(_Strategy):
             check_request(self._request, launch)
             publishing.publish(launch)
             lightning_setup.set_start_method(self, "popen")  # The ranks exist already.
-            if self._has_torch_devices and self._candidates[0].type == "cuda":
+            if kind == "cuda":
                 indices = own_gpus([device.index for device in self._candidates], launch)
                 self._candidates = [torch.device("cuda", index) for index in indices]
             self._spread_devices(launch)
             return
         if launch.per_node:
             self.num_nodes = num_nodes or launch.num_nodes or 1
-        if (
-            self._has_torch_devices
-            and self._candidates[0].type == "cpu"
-            and is_unset
-            and dist.is_initialized()
-        ):
+        if kind == "cpu" and is_unset and dist.is_initialized():
             # A later Trainer, in ranks that Lightning has started for an earlier one.
             self._candidates *= max(1, dist.get_world_size() // self.num_nodes)
             self.parallel_devices = list(self._candidates)
@@ -314,13 +310,14 @@ class StrategyMixin(_Strategy):
 
 
 def _check_names(kind: type, given: dict[str, Any]) -> None:
-    """Lightning passes the arguments that it doesn't know to torch, which refuses them only in ``fit``."""
+    """Refuse a misspelt option. Lightning would pass it on to torch, which refuses it only in ``fit``."""
     constructors = (vars(base).get("__init__") for base in kind.__mro__)
     known = {
         name for one in filter(inspect.isfunction, constructors) for name in inspect.signature(one).parameters
     }
-    ours = [*vars(Options()), "timeout"]
-    refuse_misspelt({name: value for name, value in given.items() if name not in known}, ours)
+    for name in given.keys() - known:
+        if hint := did_you_mean(name, [*vars(Options()), "timeout"]):
+            raise TypeError(f"{name}={given[name]!r} is not an option.{hint}")
 
 
 def _can_find_batch_size(strategy: Any) -> bool:

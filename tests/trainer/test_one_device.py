@@ -10,12 +10,16 @@ import pytest
 import torch
 from lightning.fabric import Fabric
 from lightning.fabric.accelerators import mps
+from lightning.fabric.connector import _Connector
+from lightning.fabric.utilities import device_parser
 from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch.accelerators import MPSAccelerator
 from lightning.pytorch.callbacks import BatchSizeFinder
+from lightning.pytorch.trainer.connectors.accelerator_connector import _AcceleratorConnector
 from lightning.pytorch.tuner import Tuner
 from torch.utils.data import DataLoader
 
-from lightning_distinit import AffinityDDPStrategy, SlurmAutoEnv, fabric
+from lightning_distinit import AffinityDDPStrategy, SlurmAutoEnv, fabric, session
 from tests.support.forked import attempt, bare_ranks, succeed, values
 from tests.support.jobs import assert_one_job, records_in
 from tests.support.model import Witness, fit, make_trainer
@@ -105,11 +109,32 @@ def test_the_finder_is_still_refused_elsewhere(ranks, strategy):
         assert "not supported with distributed strategies" in outcome.error
 
 
-def on_apple_silicon(kind, is_with_strategy, arguments):
-    mps.MPSAccelerator.is_available = staticmethod(lambda: True)
-    from lightning.pytorch.accelerators import MPSAccelerator
+def patched_checks():
+    def checks():
+        return [
+            _AcceleratorConnector.is_distributed,
+            _Connector._lazy_init_strategy,
+            device_parser._sanitize_gpu_ids,
+        ]
 
-    MPSAccelerator.is_available = staticmethod(lambda: True)
+    before = checks()
+    make_trainer()
+    changed = [now is not then for now, then in zip(checks(), before, strict=True)]
+    session.current().close()
+    return changed, checks() == before
+
+
+@pytest.mark.parametrize(
+    ("env", "changed"),
+    [({}, [True, False, False]), (bare_ranks(2)[0], [False, True, True])],
+    ids=["alone", "launched"],
+)
+def test_lightnings_checks_are_patched_only_where_needed_and_put_back(env, changed):
+    assert values(patched_checks, [env]) == [(changed, True)]
+
+
+def on_apple_silicon(kind, is_with_strategy, arguments):
+    mps.MPSAccelerator.is_available = MPSAccelerator.is_available = staticmethod(lambda: True)
     if is_with_strategy:
         arguments["strategy"] = (AffinityDDPStrategy if kind is Trainer else fabric.AffinityDDPStrategy)()
     return kind(plugins=[SlurmAutoEnv()], **arguments).strategy.root_device.type
@@ -125,7 +150,7 @@ def test_the_readmes_advice_for_apple_silicon(kind):
 def fit_without_linuxs_calls():
     sys.platform = "darwin"
     for name in ("sched_getaffinity", "sched_setaffinity", "sched_getscheduler", "pidfd_open"):
-        delattr(os, name)
+        vars(os).pop(name, None)
     model = Witness()
     model.on_train_end = lambda: None
     make_trainer().fit(model, DataLoader(range(4)))

@@ -137,12 +137,12 @@ def test_a_bad_value_is_named(name, value):
     ],
 )
 def test_a_misspelt_option_is_refused_with_the_nearest_name(function, name, nearest):
-    with pytest.raises(TypeError, match=rf"{name}=1 is not an option\. Did you mean {nearest}\?"):
+    with pytest.raises(TypeError, match=rf"{name}=1 is not an option.* Did you mean {nearest}\?"):
         function(**{name: 1})
 
 
 def test_the_plugin_refuses_any_other_name():
-    with pytest.raises(TypeError, match="affinity is not an option of SlurmAutoEnv"):
+    with pytest.raises(TypeError, match="affinity=None is not an option of SlurmAutoEnv"):
         SlurmAutoEnv(affinity=None)
 
 
