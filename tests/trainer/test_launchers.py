@@ -112,7 +112,7 @@ def test_the_plugin_alone_lets_lightning_start_the_ranks(zygote, tmp_path):
         (["-m", "project.train"], ".", {}, False),
         (["-m", "project.train"], "run", {"PYTHONPATH": "{folder}"}, False),
         (["-m", "train"], "run", {"PYTHONPATH": "{folder}/project"}, False),
-        (["-m", "timeit", "-n1", "-r1", "import project.train, sys; sys.exit()"], "run", {}, False),
+        (["-um", "timeit", "import project.train, os; os._exit(0)"], "run", {}, False),
     ],
 )
 def test_children_start_in_the_first_folder_only_if_the_command_needs_it(
