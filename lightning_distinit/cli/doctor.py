@@ -69,13 +69,14 @@ def _check_numbers(ranks: int | None, timeout: float) -> None:
 
 def _check_not_by_hand(variables: dict[str, str]) -> None:
     """Refuse nodes that are started by hand, because each would check only itself and pass."""
-    node = variables.get("NODE_RANK")
+    name = "GROUP_RANK" if "GROUP_RANK" in variables else "NODE_RANK"
+    node = variables.get(name)
     has_peers = "MASTER_ADDR" in variables and os.environ.get("WORLD_SIZE") != "1"
     if node is not None and (int(node) or has_peers):
         raise ValueError(
-            f"NODE_RANK={node} shows that each node is started by hand, and only a Trainer's num_nodes says"
+            f"{name}={node} shows that each node is started by hand, and only a Trainer's num_nodes says"
             " how many there are. Unset it to check this node alone, or run this on each of N nodes: torchrun"
-            " --nnodes=N --nproc-per-node=gpu --node-rank=$NODE_RANK --master-addr=$MASTER_ADDR"
+            f" --nnodes=N --nproc-per-node=gpu --node-rank=${name} --master-addr=$MASTER_ADDR"
             " --master-port=$MASTER_PORT --no-python distinit doctor"
         )
 

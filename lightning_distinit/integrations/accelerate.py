@@ -15,7 +15,7 @@ from lightning_distinit.errors import LaunchError
 from lightning_distinit.integrations import script, sharding
 from lightning_distinit.integrations.script import DistInfo, ScriptStart
 from lightning_distinit.launch import Launch
-from lightning_distinit.options import Options
+from lightning_distinit.options import Duration, Options, parse_duration
 from lightning_distinit.parallel import seeding
 
 
@@ -34,7 +34,7 @@ class _Setup(ScriptStart):
 def setup(
     *,
     cpu: bool = False,
-    timeout: timedelta = startup.DEFAULT_TIMEOUT,
+    timeout: Duration = startup.DEFAULT_TIMEOUT,
     seed: int | None = None,
     launcher: str | None = None,
     **options: Any,
@@ -51,7 +51,7 @@ def setup(
         options: Those of ``AffinityDDPStrategy``, except ``preemption_checkpoint``.
     """
     own, chosen = session.current(), Options.without_trainer(options)
-    script.check_timeout(timeout)
+    timeout = parse_duration("timeout", timeout)
     earlier = own.script_starts.get("setup")
     is_done = earlier is not None and not earlier.is_inherited
     if not is_done and accelerate_state.has_started():

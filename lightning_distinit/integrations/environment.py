@@ -9,7 +9,8 @@ from lightning_distinit import session, startup
 from lightning_distinit.compat import lightning_checks, lightning_setup
 from lightning_distinit.errors import LaunchError
 from lightning_distinit.integrations import packages
-from lightning_distinit.launch import Launch, exports, publishing
+from lightning_distinit.launch import Launch, exports, per_node, publishing
+from lightning_distinit.launch.process import own_identity
 from lightning_distinit.launch.request import Request, check_stock_sizes, check_unlaunched, unused_allocation
 from lightning_distinit.options import did_you_mean, is_none, parse_signal, parse_switch
 from lightning_distinit.rendezvous.address import free_port
@@ -135,6 +136,7 @@ class EnvironmentMixin:
             self._sizes = (size // nodes, nodes)
             return
         name = type(strategy).__name__
+        self._apply_per_node_rule(size // strategy.num_nodes, strategy.num_nodes)
         if self._launch.is_external and lightning_setup.start_method_of(strategy) != "popen":
             raise LaunchError(
                 f"{self._launch.launcher} has already started the ranks, and each would start more with this"
@@ -146,13 +148,14 @@ class EnvironmentMixin:
         """Lightning calls this just before it would start any ranks."""
         if self._is_followed:
             return
+        self._apply_per_node_rule(num_devices, num_nodes)
         self._take_sizes(num_devices, num_nodes, "the strategy")
         self._check_sizes()
         launch = self._launch
         if not self.creates_processes_externally:
             startup.prepare_for_children(session.current(), is_placing=False)
             publishing.publish_for_children(self._launch_to_start())
-        elif launch.is_external and None in (launch.node_rank, launch.local_rank, launch.main_address):
+        elif launch.needs_rendezvous:
             self._join(Request(num_devices, num_nodes))
             check_stock_sizes(num_devices, num_nodes, self._launch, "the strategy")
         if self.global_rank() == 0:
@@ -161,6 +164,14 @@ class EnvironmentMixin:
 
     def teardown(self) -> None:
         """Does nothing. ``LightningEnvironment`` would remove ``WORLD_SIZE``, which a later run needs."""
+
+    def _apply_per_node_rule(self, devices: int, num_nodes: int) -> None:
+        """Let Lightning start the ranks if the launcher has started only one process on each node."""
+        own = session.current()
+        if per_node.lightning_starts_ranks(self._launch, devices, num_nodes, own.launch_variables()):
+            own.set_variables({per_node.VARIABLE: own_identity()})
+            per_node.leave_ranks_to_lightning(os.environ, own_identity())
+            self._detected = publishing.claim_launch(own.launch_variables())
 
     def _take_sizes(self, devices: int, num_nodes: int, strategy: str) -> None:
         if self._launch.is_external:
@@ -192,13 +203,15 @@ class EnvironmentMixin:
         self._check_sizes()
         launch, late = self._detected, session.current().detect_launch()
         if "MASTER_ADDR" in dict(late.variables):
-            launch = replace(launch, main_address=late.main_address, hosts="")
+            launch = replace(launch, main_address=late.main_address, hosts=late.hosts)
         if "MASTER_PORT" in dict(late.variables):
-            launch = replace(launch, main_port=late.main_port, port_is_ours=False)
+            launch = replace(
+                launch, main_port=late.main_port, port_source=late.port_source, port_is_ours=False
+            )
         if type(self).main_address is not EnvironmentMixin.main_address:
             launch = replace(launch, main_address=self.main_address, hosts="")
         if type(self).main_port is not EnvironmentMixin.main_port:
-            launch = replace(launch, main_port=self.main_port, port_is_ours=False)
+            launch = replace(launch, main_port=self.main_port, port_source="", port_is_ours=False)
         if launch.is_external:
             return launch
         devices, num_nodes = self._sizes or (1, 1)

@@ -95,7 +95,9 @@ def _alone(launch: Launch, *, is_worker: bool) -> Launch:
     """Nobody has numbered the ranks. That must not make copies of processes that are meant as one job."""
     is_meant = "DISTINIT_LAUNCHER" in session.current().launch_variables()
     if launch.world_size > 1 or (os.environ.get("WORLD_SIZE", "1") not in ("", "1") and not is_meant):
-        names = [name for name in ("LOCAL_RANK", "NODE_RANK", "WORLD_SIZE") if name in os.environ]
+        names = [
+            name for name in ("LOCAL_RANK", "NODE_RANK", "GROUP_RANK", "WORLD_SIZE") if name in os.environ
+        ]
         raise LaunchError(
             f"{', '.join(f'{name}={shorten(os.environ[name])}' for name in names)} shows that this is one of"
             " several processes, but RANK and WORLD_SIZE don't say which. Set both, or start the script with"
@@ -148,8 +150,3 @@ def devices_for(backend: str, launch: Launch) -> Sequence[torch.device]:
         if torch.cuda.is_initialized() and torch.cuda.current_device():  # type: ignore[no-untyped-call]
             return [torch.device("cuda", torch.cuda.current_device())]
     return [torch.device("cuda", index) for index in own_gpus(range(torch.cuda.device_count()), launch)]
-
-
-def check_timeout(timeout: object) -> None:
-    if not isinstance(timeout, timedelta) or timeout <= timedelta(0):
-        raise ValueError(f"timeout={timeout!r} is not a length of time. Use timedelta(minutes=30), say.")

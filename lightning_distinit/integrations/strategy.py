@@ -124,6 +124,7 @@ class StrategyMixin(_Strategy):
 
     def _follow_launch(self, environment: EnvironmentMixin) -> None:
         environment._is_followed = True
+        environment._apply_per_node_rule(len(self._candidates), self.num_nodes)
         launch, count = environment._launch, len(self._candidates)
         kind = self._candidates[0].type if self._has_torch_devices else None
         construction = lightning_setup.construction()

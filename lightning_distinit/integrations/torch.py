@@ -17,7 +17,7 @@ from lightning_distinit.errors import LaunchError
 from lightning_distinit.integrations import script
 from lightning_distinit.integrations.script import DistInfo, ScriptStart
 from lightning_distinit.launch import Launch
-from lightning_distinit.options import Options
+from lightning_distinit.options import Duration, Options, parse_duration
 from lightning_distinit.parallel import collectives, seeding
 
 _log = logging.getLogger("lightning_distinit")
@@ -25,7 +25,7 @@ _log = logging.getLogger("lightning_distinit")
 
 def init(
     backend: str | None = None,
-    timeout: timedelta = startup.DEFAULT_TIMEOUT,
+    timeout: Duration = startup.DEFAULT_TIMEOUT,
     seed: int | None = None,
     launcher: str | None = None,
     init_method: str | None = None,
@@ -45,7 +45,7 @@ def init(
         options: Those of ``AffinityDDPStrategy``, except ``preemption_checkpoint``.
     """
     own, chosen = session.current(), Options.without_trainer(options)
-    script.check_timeout(timeout)
+    timeout = parse_duration("timeout", timeout)
     own.teardown.wait_until_destroyed(timeout.total_seconds())
     _check_backend(backend)
     _set_start_method(start_method)

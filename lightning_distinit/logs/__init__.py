@@ -15,7 +15,7 @@ def configure_logging() -> None:
     formats and patchers stay as they are. ``AffinityDDPStrategy`` does this by itself.
     """
     launch = session.current().detect_launch()
-    inherited = os.environ.get("RANK", "") if exports.has_exports(os.environ) else ""
+    inherited = os.environ.get("RANK", "") if exports.is_exported(os.environ, "RANK") else ""
     # A rank's own children, such as loader workers, log as that rank.
     configure_for(int(inherited) if inherited.isdecimal() and not launch.is_external else launch.rank)
 

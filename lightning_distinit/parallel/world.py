@@ -110,7 +110,7 @@ def _place_in_subgroup(group: object) -> Place:
 def _place_in_launch(pid: int, variables: tuple[tuple[str, str], ...]) -> Place:
     """The arguments are the cache's key: reading the launch opens files, and a script may ask every step."""
     launch = session.current().detect_launch()
-    if not launch.is_external and exports.has_exports(os.environ):
+    if not launch.is_external and exports.is_exported(os.environ, "RANK"):
         # A rank's own children, such as loader workers, answer for that rank.
         rank, size = os.environ.get("RANK", ""), os.environ.get("WORLD_SIZE", "")
         if rank.isdecimal() and size.isdecimal():

@@ -63,6 +63,7 @@ class RankAssignment:
             num_nodes=self.num_nodes,
             most_ranks_per_node=self.most_ranks_per_node,
             main_address=self.main_address,
+            hosts="",
         )
 
 
@@ -147,7 +148,7 @@ def _share_gpus(
 
     count = len({name for names in visible for name in names})
     # torchrun's count is typed for this very run, but one rank may be a platform's, which counts nodes.
-    counts_tasks = launcher in ("slurm", "openmpi", "hydra", "mvapich", "flux")
+    counts_tasks = launcher in ("slurm", "openmpi", "hydra", "mvapich", "flux", "jsrun", "pals", "submitit")
     may_be_unmeant = counts_tasks or (launcher == "torchrun" and len(ranks) == 1)
     if count > len(taken) and may_be_unmeant:
         option = f"--ntasks-per-node={count}" if launcher == "slurm" else f"{count} ranks per node"

@@ -10,6 +10,7 @@ from torch.distributed import PrefixStore, Store
 
 from lightning_distinit.errors import LaunchError, shorten
 from lightning_distinit.launch import Launch
+from lightning_distinit.launch.request import uneven_nodes
 from lightning_distinit.ranges import format_ranges
 from lightning_distinit.rendezvous.polling import poll
 from lightning_distinit.rendezvous.store import find_store, is_hosted_by_agent, open_store
@@ -124,6 +125,8 @@ class Rendezvous:
             return True
         problem = ""
         if (size := name.partition("-")[0]) != str(world_size):
+            if size.isdecimal() and (uneven := uneven_nodes(self._launch, int(size))):
+                raise LaunchError(uneven)
             problem = f"rank 0 expects {size} ranks, but rank {rank} expects {world_size}"
         elif store.add(self._key("claims", rank), 1) > 1:
             problem = f"two processes both claim to be rank {rank}"

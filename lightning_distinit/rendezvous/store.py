@@ -55,9 +55,10 @@ def open_store(launch: Launch) -> StoreHandle:
             return StoreHandle(_listen(port), host, port)
         except RuntimeError as error:
             failure = str(error).partition("\n")[0]
+    source = f" The port is {launch.port_source}." if launch.port_source else ""
     problem = (
-        f"Rank 0 can't listen on port {launch.main_port} of {socket.gethostname()}. Another job may be using"
-        f" it, or two processes are both rank 0. Set MASTER_PORT to a free port. ({failure})"
+        f"Rank 0 can't listen on port {launch.main_port} of {socket.gethostname()}.{source} Another job may"
+        f" be using it, or two processes are both rank 0. Set MASTER_PORT to a free port. ({failure})"
     )
     _tell_other_ranks(launch, problem)
     raise LaunchError(problem)

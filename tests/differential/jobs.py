@@ -6,9 +6,11 @@ give the job a ``Difference``, and add a row with the same title to ``docs/diffe
 
 import logging
 import os
+import re
 import signal
 import sys
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from datetime import timedelta
 from io import StringIO
@@ -23,6 +25,7 @@ from lightning.pytorch import seed_everything
 from lightning.pytorch.callbacks import EarlyStopping, LambdaCallback, ModelCheckpoint, OnExceptionCheckpoint
 from lightning.pytorch.strategies import DDPStrategy
 from lightning.pytorch.tuner import Tuner
+from torch import distributed
 
 from lightning_distinit import fabric as ours
 from tests.differential.project import Classifier, Data, TwoOptimizers
@@ -254,6 +257,32 @@ def sigterm(project):
     fit(project, callbacks=[stop], logger=False, enable_checkpointing=False, max_epochs=1000)
 
 
+def own_sigterm_handler(project):
+    def install(trainer, _):
+        signal.signal(signal.SIGTERM, lambda *_: setattr(trainer, "should_stop", True))
+
+    stop = at_step_3(lambda: signal.raise_signal(signal.SIGTERM))
+    return fit(project, callbacks=[LambdaCallback(on_train_start=install), stop]), str(
+        signal.getsignal(signal.SIGTERM)
+    )
+
+
+def one_rank_raises(project):
+    fail = at_step_3(lambda: os.environ["RANK"] == "1" and raise_error())
+    fit(project, callbacks=[fail], logger=False, enable_checkpointing=False)
+
+
+def requeue_signal(project):
+    warn = at_step_3(lambda: signal.raise_signal(signal.SIGUSR1))
+    with suppress(SystemExit):
+        fit(project, callbacks=[warn], logger=False, enable_checkpointing=False, max_epochs=20)
+    saved = [re.sub(r"\d+", "N", path.name) for path in Path().glob("*.ckpt")]
+    distributed.barrier()
+    for path in (*Path().glob("*.ckpt"), Path("scontrol.calls")):  # Their names and text hold the job's id.
+        path.unlink(missing_ok=True)
+    return saved
+
+
 # The table.
 
 
@@ -310,6 +339,24 @@ JOBS = {
         Job(spawned_ranks, alone, python=(), marks=SLOW),
         Job(chdir_under_a_launcher, marks=SLOW),
         Job(fabric_loop, marks=SLOW),
+        Job(own_sigterm_handler, marks=SLOW),
+        Job(
+            one_rank_raises,
+            status=1,
+            difference=Difference(
+                "Failures", {"returned": ([None] * 2, [None]), "raised": UNKNOWN, "weights": UNKNOWN}
+            ),
+            marks=SLOW,
+        ),
+        Job(
+            requeue_signal,
+            srun,
+            difference=Difference(
+                "Requeueing",
+                {"returned": ([["hpc_ckpt_N.ckpt"]] * 2, [["slurm-N-fitN.ckpt"]] * 2), "weights": UNKNOWN},
+            ),
+            marks=SLOW,
+        ),
         Job(
             devices_left_out,
             difference=Difference("Sizes", {"returned": ([1, 1], [2, 2]), "weights": UNKNOWN}),

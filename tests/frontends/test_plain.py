@@ -109,7 +109,7 @@ def test_a_trainer_shares_the_group():
 
 BAD = {
     "backend": ("smoke signals", "backend='smoke signals' is not available"),
-    "timeout": (30, r"timeout=30 is not a length of time"),
+    "timeout": ("soon", r"timeout='soon' is not a length of time"),
     "launcher": ("pigeon", r"launcher='pigeon' is not a launcher"),
     "init_method": ("localhost:1", "init_method='localhost:1' is not a URL"),
     "start_method": ("clone", "start_method='clone' is not a choice"),

@@ -1,6 +1,7 @@
 """Real processes and real stores on loopback, with what goes wrong on shared nodes."""
 
 import os
+import re
 import socket
 import time
 from datetime import timedelta
@@ -52,7 +53,8 @@ def test_the_users_port_is_never_swapped_for_another_and_every_rank_learns_that_
         outcomes = attempt(join_and_exchange, slurm_ranks(2, 1, MASTER_PORT=port), 600, timeout=30)
     for outcome in outcomes:
         assert f"LaunchError: Rank 0 can't listen on port {port}" in outcome.error
-        assert "MASTER_PORT" in outcome.error
+        assert "Set MASTER_PORT" in outcome.error
+    assert re.search(r"The port is [^.]*MASTER_PORT", outcome.error)
 
 
 @pytest.mark.slow

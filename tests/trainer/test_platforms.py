@@ -1,12 +1,13 @@
 """Real Trainers on two nodes of a platform, both of them this machine."""
 
+import os
 import subprocess
 import sys
 
 import pytest
 
 from tests.support import internals
-from tests.support.forked import attempt, succeed, values
+from tests.support.forked import attempt, slurm_ranks, succeed, values
 from tests.support.jobs import assert_one_job, records_in, train_command
 from tests.support.model import Witness, fit, loader, make_trainer
 from tests.support.platforms import azureml, kubeflow, sagemaker, skypilot, vertex
@@ -31,6 +32,58 @@ def test_lightning_starts_the_ranks_of_each_pod_and_both_pods_end(tmp_path):
     assert_one_job(records, 4)
     assert [record["variables"]["RANK"] for record in records] == ["0", "1", "2", "3"]
     assert "launcher kubeflow, 4 ranks on 2 nodes" in first.output
+
+
+def fit_as_script_with(folder, arguments):
+    sys.modules["__main__"].__spec__, sys.argv = None, train_command(folder, **arguments)[1:]
+    fit(arguments, str(folder))
+
+
+def volcano(node, nodes, host, port):
+    """With NODE_RANK=$RANK, as its users write."""
+    return {"RANK": node, "NODE_RANK": node, "WORLD_SIZE": nodes, "MASTER_ADDR": host, "MASTER_PORT": port}
+
+
+def open_mpi_with_one_per_node(node, nodes, host, port):
+    mpi = {"RANK": node, "SIZE": nodes, "LOCAL_RANK": 0, "LOCAL_SIZE": 1}
+    mpi = {f"OMPI_COMM_WORLD_{name}": value for name, value in mpi.items()}
+    return mpi | {"NODE_RANK": node, "MASTER_ADDR": host, "MASTER_PORT": port}
+
+
+def group_rank_and_no_address_on_node_0(node, nodes, host, port):
+    return {"GROUP_RANK": node, "MASTER_PORT": port} | ({"MASTER_ADDR": host} if node else {})
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("strategy", [None, "ddp"])
+@pytest.mark.parametrize(
+    "platform", [volcano, open_mpi_with_one_per_node, group_rank_and_no_address_on_node_0]
+)
+def test_one_process_per_node_gets_a_rank_for_each_device(tmp_path, platform, strategy):
+    succeed(
+        fit_as_script_with,
+        two_nodes(platform),
+        tmp_path,
+        {"devices": 2, "num_nodes": 2, "strategy": strategy},
+    )
+    assert_one_job(records_in(tmp_path), 4)
+
+
+def test_one_task_under_pyxis_gets_a_rank_for_each_device(tmp_path):
+    (task,) = slurm_ranks(1, SLURM_NTASKS=1, RANK=0, LOCAL_RANK=0, WORLD_SIZE=1)
+    address = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()}
+    values(fit_with_forked_ranks, [task | address], str(tmp_path))
+    assert_one_job(records_in(tmp_path), 2)
+
+
+def fit_with_the_nodes_devices():
+    fit({"devices": 1 + int(os.environ["PET_NODE_RANK"]), "strategy": {"start_method": "fork"}})
+
+
+@pytest.mark.slow
+def test_uneven_pods_are_refused_as_such():
+    for outcome in attempt(fit_with_the_nodes_devices, two_nodes(kubeflow)):
+        assert "The nodes have different numbers of devices" in outcome.output
 
 
 def fit_with_forked_ranks(folder):
