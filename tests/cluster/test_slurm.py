@@ -98,8 +98,12 @@ def test_lightning_starts_the_ranks_where_slurm_has_not(cluster, tmp_path, scrip
     [
         ("-N2 --ntasks-per-node=1", {"plugin": False}),
         ("-n2 -m arbitrary -w node02,node01", {"strategy": "ddp", "devices": 1, "num_nodes": 2}),
+        (  # As in Slurm 26.05, no variable shows that rank 0 is not on the first node.
+            "-n2 -m arbitrary -w node02,node01 env -u SLURM_DISTRIBUTION",
+            {"strategy": "ddp", "devices": 1, "num_nodes": 2},
+        ),
     ],
-    ids=["strategy", "plugin"],
+    ids=["strategy", "plugin", "plugin with rank 0 elsewhere"],
 )
 def test_each_argument_works_alone(cluster, tmp_path, options, arguments):
     cluster.run(f"srun {options} {shlex.join(train_command(tmp_path, **arguments))}")
