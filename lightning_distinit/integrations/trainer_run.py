@@ -18,11 +18,10 @@ from lightning_distinit.compat import lightning_loops
 from lightning_distinit.gpu import l2
 from lightning_distinit.gpu.l2_trial import Trial
 from lightning_distinit.integrations import data_position, packages
+from lightning_distinit.integrations.trainer_requeue import TrainerRequeue
 from lightning_distinit.monitor.messages import STOPPED_STATUS, StopAt
 from lightning_distinit.options import Options
-from lightning_distinit.run import slurm
-from lightning_distinit.run.requeue import Requeue
-from lightning_distinit.run.run import REQUEUE, SIGTERM, Run, RunConfig
+from lightning_distinit.run.run import SIGTERM, Run, RunConfig
 from lightning_distinit.run.workers import shield_workers
 from lightning_distinit.session import Session
 
@@ -52,8 +51,9 @@ class TrainerRun(Run):
             checkpoint=options.preemption_checkpoint if self._is_fit else None,
             flush=self._flush_loggers,
         )
+        self._requeue = TrainerRequeue(self, trainer)
         if options.failure_guard and not self.is_nested:
-            self._take_over_requeueing()
+            self._requeue.take_over()
 
     def call(self, function: Callable[[], _T]) -> _T:
         """After an exception the run lasts through Lightning's hooks, until the strategy's teardown."""
@@ -85,9 +85,7 @@ class TrainerRun(Run):
             return
         self._resumption = data_position.Resumption(self.trainer, checkpoint)
         self.undo.callback(self._resumption.finish)
-        if self.config.requeue and self.trainer.is_global_zero:
-            before = checkpoint.get("hyper_parameters", {})
-            self.config.requeue.warn_of_changes(before, self.trainer.lightning_module.hparams)
+        self._requeue.on_load_checkpoint(checkpoint)
         # We give this warning ourselves, where it is true.
         warnings.filterwarnings(
             "ignore", "You're resuming from a checkpoint that ended before the epoch ended"
@@ -139,6 +137,7 @@ class TrainerRun(Run):
         self._stop_if(self.pass_evaluation_batch())
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        self._requeue.on_save_checkpoint(checkpoint)
         if self._is_resumable:
             is_stop = self.has_stopped and self.error is None
             data_position.record(checkpoint, self.trainer, self._shapes, is_stop=is_stop)
@@ -193,33 +192,6 @@ class TrainerRun(Run):
             return False
         return True
 
-    def _choose_checkpoint(self, requested: str | Path | None, hpc_path: str | None) -> str | Path | None:
-        if self.agreement is None:  # Lightning requeues this job, and so its checkpoint counts.
-            requested = hpc_path or requested
-        return self.config.requeue.choose(requested, self._step_of) if self.config.requeue else requested
-
     def _flush_loggers(self) -> None:
         for logger in self.trainer.loggers:
             logger.finalize("failed")
-
-    def _take_over_requeueing(self) -> None:
-        environment: Any = getattr(self.trainer.strategy, "cluster_environment", None)
-        job, is_slurms = (
-            slurm.job_name(),
-            isinstance(environment, self._package.environment("SLURMEnvironment")),
-        )
-        if not (job and is_slurms and environment.auto_requeue):
-            return
-        requeue = Requeue(self.session, job, str(self.trainer.default_root_dir)) if self._is_fit else None
-        lightning_loops.take_over_resuming(self.undo, self.trainer, self._choose_checkpoint)
-        signals = {int(environment.requeue_signal): REQUEUE} if environment.requeue_signal else {}
-        self.config = replace(
-            self.config, requeue=requeue, stop_signals={**self.config.stop_signals, **signals}
-        )
-
-    def _step_of(self, path: str | Path) -> int:
-        if Path(path).is_dir():  # Shards. DeepSpeed's have no such file, and count as step 0.
-            path = Path(path, "meta.pt")
-            if not path.exists():
-                return 0
-        return int(self.trainer.strategy.checkpoint_io.load_checkpoint(path).get("global_step", 0))
