@@ -1,4 +1,4 @@
-"""Every time limit, in seconds, after which we end a process or give up on something that it is doing.
+"""The time limits, in seconds, after which we end a rank or give up on something that it is doing.
 
 A stop has none: after SIGTERM, a rank that is still working has all the time that the scheduler gives it.
 """

@@ -37,11 +37,11 @@ _log = logging.getLogger("lightning_distinit")
 
 
 class Session:
-    """Owns this process's state. Three calls reset it, each more than the one before:
+    """Owns this process's state. Three calls reset parts of it:
 
     - ``leave_group`` ends the runs and destroys the process group. This is ``shutdown()``.
-    - ``leave_job`` also leaves the monitors. A forked child does this, without telling the job.
-    - ``close`` also undoes the binding, the variables and every patch.
+    - ``leave_job`` drops the runs and leaves the monitors, but keeps the group. A forked child does this.
+    - ``close`` does both, and undoes the binding, the variables and every patch.
     """
 
     def __init__(self) -> None:

@@ -19,6 +19,12 @@ def main_thread_frame() -> FrameType | None:
     return sys._current_frames().get(threading.main_thread().ident or 0)
 
 
+def is_main_thread_handling_exception() -> bool:
+    """Whether it is inside an ``except`` block, or a ``finally`` block that an exception has led to."""
+    handled: Any = sys._current_exceptions().get(threading.main_thread().ident or 0)  # type: ignore[attr-defined]
+    return handled not in (None, (None, None, None))  # Python 3.12 gives the exception, not a tuple.
+
+
 def on_uncaught_exception(undo: ExitStack, handler: UncaughtHandler) -> None:
     """Become the outermost ``sys.excepthook``, which is the only place where Python shows such an error."""
     if getattr(earlier := sys.excepthook, "handler", None) == handler:

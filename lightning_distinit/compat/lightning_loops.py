@@ -10,13 +10,18 @@ from lightning_distinit.compat.patching import patch, patch_method
 
 
 def take_over_signals(
-    undo: ExitStack, trainer: Any, after_batch: Callable[[bool], None], after_epoch: Callable[[], None]
+    undo: ExitStack,
+    trainer: Any,
+    register: Callable[[], None],
+    after_batch: Callable[[bool], None],
+    after_epoch: Callable[[], None],
 ) -> bool:
     """Replace Lightning's signal handling with calls at the places where it would itself stop.
 
     Its handlers run collectives wherever the signal finds each rank, and it broadcasts a flag and waits for
     the GPU before every step. No public hook runs late enough for a checkpoint that resumes exactly.
-    ``after_batch`` is told whether the batch was the epoch's last. Returns whether the patch could be made.
+    ``register`` is called where it would set its handlers, and ``after_batch`` is told whether the batch was
+    the epoch's last. Returns whether the patch could be made.
     """
     signals: Any = getattr(trainer, "_signal_connector", None)
     epochs, batches = trainer.fit_loop, trainer.fit_loop.epoch_loop
@@ -42,6 +47,7 @@ def take_over_signals(
 
     def remember_handlers() -> None:
         """Lightning's teardown puts these back, which removes any handler that was set during the run."""
+        register()
         if hasattr(signals, "_get_current_signal_handlers"):
             signals._original_handlers = signals._get_current_signal_handlers()
 
@@ -51,6 +57,16 @@ def take_over_signals(
     patch_method(undo, signals, "register_signal_handlers", remember_handlers)
     set_received_sigterm(trainer, False)
     return True
+
+
+def restore_signal_handlers(trainer: Any) -> None:
+    """Do now what Lightning would do after the strategy's teardown, when it would bring ours back."""
+    getattr(getattr(trainer, "_signal_connector", None), "teardown", str)()
+
+
+def is_tuners_exit(error: BaseException) -> bool:
+    """The Tuner ends a fit with an exception, which Lightning takes for a normal end."""
+    return type(error).__name__ == "_TunerExitException"
 
 
 def take_over_resuming(undo: ExitStack, trainer: Any, choose: Callable[[Any, Any], Any]) -> None:

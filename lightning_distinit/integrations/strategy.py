@@ -367,7 +367,12 @@ class AffinityMixin(StrategyMixin):
         trainer: Any = getattr(function, "__self__", None)
         if not hasattr(trainer, "fit_loop"):  # The user has called the launcher directly.
             return function(*args, **kwargs)
-        return TrainerRun(session.current(), trainer, self._options).call(partial(function, *args, **kwargs))
+        run = TrainerRun(session.current(), trainer, self._options)
+        try:
+            return run.call(partial(function, *args, **kwargs))
+        finally:
+            if lightning_setup.start_method_of(self) != "popen":  # Only the parent gets to teardown.
+                run.end()
 
     def _begin_run(self) -> None:
         if run := self._run:

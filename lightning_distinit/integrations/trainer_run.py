@@ -8,7 +8,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 import torch
 from torch.utils.data import DataLoader
@@ -61,19 +61,31 @@ class TrainerRun(Run):
             result = function()
             self._stop_if(self.pass_boundary())
         except BaseException as error:
-            self.fail(error, is_stop=self.has_stopped and isinstance(error, self._stop_exception))
+            if lightning_loops.is_tuners_exit(error):
+                self.end()
+                raise
+            is_sigterm = isinstance(error, self._stop_exception)
+            if is_sigterm and self.agreement:  # From a stock Trainer in a hook, it would mean success.
+                cast(SystemExit, error).code = STOPPED_STATUS
+            self.fail(error, is_stop=self.has_stopped and is_sigterm)
             lightning_loops.skip_checkpoints_if(self.undo, self.trainer, self._cannot_save)
             raise
         self.end()
         return result
+
+    def end(self) -> None:
+        if self.agreement:
+            lightning_loops.restore_signal_handlers(self.trainer)
+        super().end()
 
     def on_ranks_joined(self) -> None:
         monitor = self.session.monitor
         can_stop_alone = self._options.failure_guard and hasattr(signal, "pthread_sigmask")
         if (monitor.world_size if monitor else int(can_stop_alone)) != self.trainer.world_size:
             return  # Lightning handles signals and requeueing, as it would without us.
+        register = (lambda: None) if self.is_nested else self.session.signals.reinstall
         if not lightning_loops.take_over_signals(
-            self.undo, self.trainer, self._after_batch, self._after_epoch
+            self.undo, self.trainer, register, self._after_batch, self._after_epoch
         ):
             _log.warning("lightning-distinit: This version of Lightning must handle signals by itself.")
             self.config = replace(self.config, stop_signals={})

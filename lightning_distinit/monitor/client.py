@@ -97,7 +97,7 @@ class MonitorClient:
         self.has_coordinator = True
         self._sockets, self._undo = sockets, sockets.opened
         self._phase, self._run, self._callbacks = _Phase.IDLE, RunStarted(0), RunCallbacks()
-        self._progress = self._saves = 0
+        self._progress = self._saves = self._collectives_in_runs = 0
         self._failure: Future[EndJob] = Future()
         self._raised_together: dict[int, Future[bool]] = {}  # By run.
         self._is_any_rank_exiting = self._sends_heartbeats = self._is_detached = False
@@ -123,6 +123,7 @@ class MonitorClient:
         self._sends_heartbeats = False
         if self._phase in (_Phase.RUNNING, _Phase.HANDLING):
             self._phase = _Phase.IDLE if self._phase is _Phase.RUNNING else _Phase.RAISED
+            self._collectives_in_runs = c10d.collective_count()
             self.send(RunEnded())
 
     def note_progress(self) -> None:
@@ -163,6 +164,8 @@ class MonitorClient:
 
     def may_use_collectives(self) -> bool:
         """Not while handling an exception that the other ranks don't have: they would never answer."""
+        if self._failure.done() and self.agreement.has_stopped:
+            return False
         if self._phase is not _Phase.HANDLING or not self.has_coordinator:
             return True
         verdict = self._raised_together.setdefault(self._run.run, Future())
@@ -182,8 +185,9 @@ class MonitorClient:
         self._undo.close()
 
     def _block_if_job_failed(self) -> None:
-        """A rank must not train on, nor begin a checkpoint except to handle its own exception."""
-        if self._failure.done() and self._phase in (_Phase.IDLE, _Phase.RUNNING):
+        """A rank must not train on, nor begin a checkpoint except after a stop or its own exception."""
+        is_training = self._phase in (_Phase.IDLE, _Phase.RUNNING) and not self.agreement.has_stopped
+        if self._failure.done() and is_training:
             self._block()
 
     def _block(self) -> NoReturn:
@@ -263,8 +267,11 @@ class MonitorClient:
         deadline = time.monotonic() + deadlines.EXIT_WORK
         self.send(EndingItself(deadlines.EXIT_WORK))
         self._failure.set_result(failure)
-        threads_deadline = math.inf
+        threads_deadline, timer = math.inf, introspection.WaitTimer()
         while self._has_own_work() and time.monotonic() < deadline:
+            waited, _, _ = timer.look()
+            if waited > deadlines.COLLECTIVE and introspection.is_in_collective():  # It can't complete.
+                break
             if introspection.is_in_debugger():
                 self._is_detached = True
                 self.send(Detach())
@@ -275,18 +282,27 @@ class MonitorClient:
                 break
             time.sleep(0.1)
         if self._phase is not _Phase.EXITING:
+            self.send(EndingItself(deadlines.FLUSH + deadlines.RESPOND))
             flusher = threading.Thread(target=_quietly, args=(self._callbacks.flush,), daemon=True)
             with suppress(RuntimeError):  # No thread can start once the interpreter is exiting.
                 flusher.start()
                 flusher.join(deadlines.FLUSH)
             if multiprocessing.parent_process():  # The parent reports the first rank to exit.
                 time.sleep(1)
+        self.send(EndingItself(deadlines.RESPOND))  # The output may be a pipe that nobody reads.
         exit_now(failure.status)
 
     def _has_own_work(self) -> bool:
-        """Saving, handling its own exception, or exiting; but not in a collective, which can't complete."""
-        is_busy = self._saves > 0 or self._phase in (_Phase.HANDLING, _Phase.RAISED, _Phase.EXITING)
-        return is_busy and self._phase is not _Phase.BLOCKED and not introspection.is_in_collective()
+        """Saving, exiting, or handling a stop or its own exception."""
+        if self._phase is _Phase.BLOCKED:
+            return False
+        if self._saves or self.agreement.has_stopped or self._phase in (_Phase.HANDLING, _Phase.EXITING):
+            return True
+        # A script that has left its except block and run a collective has put the exception behind it.
+        return self._phase is _Phase.RAISED and (
+            interpreter.is_main_thread_handling_exception()
+            or c10d.collective_count() == self._collectives_in_runs
+        )
 
 
 def has_other_threads() -> bool:

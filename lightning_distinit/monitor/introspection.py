@@ -75,7 +75,8 @@ class WaitTimer:
     def look(self) -> tuple[float, str, float]:
         """The fields ``waited``, ``call`` and ``idle`` of a heartbeat. Call it several times a second."""
         frame = interpreter.main_thread_frame()
-        if frame and not str(frame.f_globals.get("__name__")).startswith(_WAITING_IN):
+        module = str(frame.f_globals.get("__name__")) if frame else ""
+        if not module.startswith(_WAITING_IN) or module.startswith("torch.distributed.checkpoint"):
             frame = None
         now, cpu_time = time.monotonic(), time.process_time() - time.thread_time()
         seconds = min(now - self._looked_at, 1.0)  # Time in which the process was suspended doesn't count.

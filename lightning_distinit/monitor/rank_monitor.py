@@ -32,6 +32,7 @@ from lightning_distinit.monitor.messages import (
     ScanChildren,
     SignalReceived,
     Silent,
+    StopReached,
     Suspended,
 )
 from lightning_distinit.monitor.policies import network
@@ -77,7 +78,7 @@ class RankMonitor:
         self._crash_report = ""
         self._has_children = bool(children)
         self._has_coordinator, self._has_rank_0_left = True, False
-        self._is_rank_gone = self._is_rank_exiting = self._was_told_to_stop = self._is_done = False
+        self._is_rank_gone = self._is_rank_finishing = self._was_told_to_stop = self._is_done = False
 
     def serve(self) -> None:
         for source, reader in (
@@ -155,10 +156,10 @@ class RankMonitor:
                 case Detach():
                     self._is_done = True
                 case Failed(cause) if not self._has_coordinator:
-                    self._is_rank_exiting = True
+                    self._is_rank_finishing = True
                     self._fail(EndJob(self._number, self._host, cause))
                 case _:
-                    self._is_rank_exiting |= isinstance(message, Failed | Exiting)
+                    self._is_rank_finishing |= isinstance(message, Failed | Exiting | StopReached)
                     self._report(message)
 
     def _read_coordinator(self) -> None:
@@ -296,8 +297,8 @@ class RankMonitor:
             self._is_done = True
         else:
             self._rank.send(failure)
-            # A rank that is saving or exiting may hold the GIL for a long time.
-            has_work = self._own.is_saving or self._own.exception or self._is_rank_exiting
+            # A rank that is saving, stopping or exiting may hold the GIL for a long time.
+            has_work = self._own.is_saving or self._own.exception or self._is_rank_finishing
             self._after(deadlines.EXIT_WORK if has_work else deadlines.RESPOND, "kill", self._kill)
 
     def _kill(self) -> None:

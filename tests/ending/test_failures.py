@@ -1,10 +1,12 @@
 """Whoever fails, however and whenever: every process ends, and every survivor says why."""
 
 import atexit
+import fcntl
 import os
 import re
 import signal
 import subprocess
+import sys
 import threading
 import time
 from contextlib import suppress
@@ -12,6 +14,7 @@ from functools import partial
 from pathlib import Path
 
 import pytest
+import torch.distributed as dist
 from lightning.pytorch.callbacks import OnExceptionCheckpoint
 
 from tests.ending.scenario import Model
@@ -365,3 +368,45 @@ def test_the_guard_can_be_switched_off(start):
     (job.folder / "mark.go").touch()
     assert job.finish() == [1, 1]
     assert "ending the job" not in job.output
+
+
+def catch_and_go_on(scenario, trainer):
+    with suppress(ValueError):
+        trainer.fit(Model(scenario))
+    barrier()
+
+
+@pytest.mark.slow
+def test_an_exception_that_the_job_has_put_behind_it_buys_no_time(start):
+    job = start(main=catch_and_go_on, at={"step1": {"all": boom}, **at("after", 1, kill, "asleep")})
+    assert job.finish() == [1, -signal.SIGKILL], job.output
+
+
+def clean_up_after_asking_for_the_rank(scenario, trainer):
+    try:
+        trainer.fit(Model(scenario))
+    finally:
+        deadline = time.monotonic() + 8
+        while time.monotonic() < deadline:
+            dist.get_rank()
+        mark("cleaned")
+
+
+@pytest.mark.slow
+def test_a_call_of_torch_distributed_that_returns_is_no_stuck_collective(start):
+    job = start(main=clean_up_after_asking_for_the_rank, at=at("step2", 1, boom, "collective"))
+    assert job.finish() == [1, 1], job.output
+    assert job.has("cleaned")
+
+
+def block_standard_output():
+    _, writer = os.pipe()
+    os.write(writer, bytes(fcntl.fcntl(writer, fcntl.F_GETPIPE_SZ)))
+    sys.stdout = os.fdopen(writer, "w")
+    print("This stays in the buffer.")
+
+
+@pytest.mark.slow
+def test_output_that_nobody_reads_does_not_keep_a_failed_job_alive(start):
+    job = start(at={"step1": {"0": block_standard_output}, **at("step2", 1, kill, "asleep")})
+    assert 0 not in job.finish()

@@ -13,7 +13,7 @@ from lightning.pytorch.callbacks import LambdaCallback
 
 from tests.ending.job import take_history
 from tests.ending.scenario import Model, current_trainer
-from tests.support.actions import ask_to_stop, hold_gil, idle, kill, mark, sleep, wait_for
+from tests.support.actions import ask_to_stop, boom, hold_gil, idle, kill, mark, sleep, wait_for
 from tests.support.model import Witness, loader, make_trainer
 
 SAVE = {"preemption_checkpoint": "stop.ckpt"}
@@ -136,3 +136,76 @@ def test_an_interactive_interpreter_is_never_killed(start, stall_timeout):
     assert job.finish() == [0], job.output
     assert job.has("prompt")
     assert ("fell behind" in job.output) == (stall_timeout == 2)
+
+
+def fail_and_fit_again(scenario, trainer):
+    with suppress(ValueError):
+        trainer.fit(Model(scenario))
+    assert_sigterm_is_plain()
+    assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+    scenario.new_trainer().fit(Model(scenario))
+
+
+def test_a_fit_that_raises_leaves_no_handler_behind(start):
+    job = start(main=fail_and_fit_again, at={"step1": {"all": boom}, "step3": {"0": ask_to_stop}})
+    assert job.finish() == [143, 143], job.output
+
+
+def add_a_handler():
+    earlier = signal.getsignal(signal.SIGTERM)
+    signal.signal(signal.SIGTERM, lambda *arguments: (mark("handled"), earlier(*arguments)))
+
+
+def set_a_handler():
+    signal.signal(signal.SIGTERM, lambda *_: mark("handled"))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("action", [set_a_handler, add_a_handler])
+def test_a_handler_that_is_set_in_setup_runs_beside_ours(start, tmp_path, action):
+    job = start(strategy=SAVE, at={"setup": {"all": action}, "step2": {"1": ask_to_stop}})
+    assert job.finish() == [143, 143], job.output
+    assert job.has("handled") and (tmp_path / "stop.ckpt").exists()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("action", [ask_to_stop, boom])
+def test_forked_ranks_with_workers_exit(start, action):
+    job = start(launcher="fork", loader={"num_workers": 1}, at={"step2": {"all": action}})
+    assert job.finish() == [1 if action is boom else 143], job.output
+
+
+def save_late_or_exit_with_an_error(scenario, trainer):
+    def save(*_):
+        if trainer.is_global_zero:
+            wait_for("exits")
+            sleep(2)
+            trainer.save_checkpoint("own.ckpt")
+        else:
+            mark("exits")
+            sys.exit(3)
+
+    trainer.callbacks.append(LambdaCallback(on_exception=save))
+    trainer.fit(Model(scenario))
+
+
+@pytest.mark.slow
+def test_a_rank_that_has_stopped_may_save_though_another_then_fails(start, tmp_path):
+    job = start(main=save_late_or_exit_with_an_error, at={"step2": {"0": ask_to_stop}})
+    assert job.finish() == [143, 3], job.output
+    assert (tmp_path / "own.ckpt").exists()
+
+
+class SignalledProbe(Witness):
+    def on_train_start(self):
+        kill(signal.SIGTERM)
+
+
+def fit_a_stock_probe():
+    make_trainer("auto", devices=1, plugins=[]).fit(SignalledProbe(), loader())
+
+
+@pytest.mark.slow
+def test_sigterm_in_a_stock_trainer_in_a_hook_is_no_success(start):
+    job = start(1, launcher="popen", at={"step1": {"0": fit_a_stock_probe}})
+    assert job.finish() == [143], job.output

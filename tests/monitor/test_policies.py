@@ -26,6 +26,10 @@ RUN, TIMED = everyone(m.RunStarted(1)), everyone(m.RunStarted(1, stall_timeout=1
 SCRIPT = everyone(m.RunStarted(1, stall_timeout=10, has_steps=False))
 AGREED = [*RUN, (1, SIGTERM), *everyone(m.Position((1, 7, 0)))]
 STOPPED = [*AGREED, *everyone(m.StopReached())]
+IN_DIFFERENT_CALLS = [
+    (0, m.Heartbeat(call="barrier", idle=31)),
+    *others(m.Heartbeat(call="backward", idle=31)),
+]
 CUT_OFF = (2, m.Silent(True))
 
 
@@ -54,11 +58,7 @@ FAILURES = {
     "peers wait for a rank that has raised": ([*RUN, (0, BUG), *others(m.Heartbeat(6)), 5], 0, "raised Val"),
     "or that has caught it": ([*RUN, (0, BUG), (0, m.RunEnded()), *others(m.Heartbeat(6)), 5], 0, "raised"),
     "a hook's own collective": ([*RUN, (0, BUG), (0, m.Heartbeat(6)), 31], 0, "raised ValueError"),
-    "a deadlock after SIGTERM": (
-        [*AGREED, (0, m.Heartbeat(call="barrier", idle=31)), *others(m.Heartbeat(call="backward", idle=31))],
-        1,
-        "waiting in different collectives",
-    ),
+    "a deadlock after SIGTERM": ([*AGREED, *IN_DIFFERENT_CALLS], 1, "waiting in different collectives"),
     "a stall": ([*TIMED, 5, *others(m.Heartbeat(6)), 11], 0, "no progress for 10 s"),
     "a stall during a stop": ([*TIMED, (1, SIGTERM), *others(m.Heartbeat(6)), 11], 0, "fell behind"),
     "one suspended rank": ([*TIMED, *others(m.Heartbeat(6)), (0, m.Suspended(True)), 11], 0, "fell behind"),
@@ -96,6 +96,8 @@ HEALTHY = {
     "a long hook after SIGTERM": [*AGREED, *others(m.Heartbeat(call="barrier", idle=900)), 5000],
     "a slow collective after SIGTERM": [*AGREED, *everyone(m.Heartbeat(call="gather", idle=900)), 5000],
     "a long save at the stop": [*STOPPED, (0, m.Saving(True)), 5000],
+    "one rank saves, and the others wait": [*AGREED, (0, m.Saving(True)), *IN_DIFFERENT_CALLS, 5],
+    "the user's own save after the stop": [*STOPPED, *IN_DIFFERENT_CALLS, 5],
     "slow steps": [*TIMED, 9, (0, m.Heartbeat(1)), 9, (1, m.Heartbeat(progress=1)), 9],
     "a long save": [*TIMED, (0, m.Saving(True)), 500, (0, m.Saving(False)), 9],
     "a rank joins the run late": [*others(m.RunStarted(1, stall_timeout=10)), 500],

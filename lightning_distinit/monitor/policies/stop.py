@@ -55,6 +55,8 @@ def stop_deadlocked(job: JobState) -> Iterator[Message]:
     stop, ranks = job.stop, job.ranks.values()
     if stop is None or not all(rank.heartbeat.idle > deadlines.DEADLOCK for rank in ranks):
         return
+    if any(rank.is_excused for rank in ranks) or all(rank.stopped_in is not None for rank in ranks):
+        return  # One rank may be waiting for the disk, and the others for that rank.
     if len({(rank.heartbeat.call, rank.heartbeat.collectives) for rank in ranks}) > 1:
         cause = f"{stop.reason}, but the ranks can't stop: they are waiting in different collectives"
         yield EndJob(stop.asker.number, stop.asker.host, cause, STOPPED_STATUS)
