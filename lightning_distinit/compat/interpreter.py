@@ -21,7 +21,7 @@ def main_thread_frame() -> FrameType | None:
 
 def is_main_thread_handling_exception() -> bool:
     """Whether it is inside an ``except`` block, or a ``finally`` block that an exception has led to."""
-    handled: Any = sys._current_exceptions().get(threading.main_thread().ident or 0)  # type: ignore[attr-defined]
+    handled: Any = sys._current_exceptions().get(threading.main_thread().ident or 0)
     return handled not in (None, (None, None, None))  # Python 3.12 gives the exception, not a tuple.
 
 
