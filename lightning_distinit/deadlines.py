@@ -38,6 +38,11 @@ DEADLOCK = 30.0
 #: For the main thread to notice Ctrl-C.
 CTRL_C = 3.0
 
+# While saving.
+
+#: For the other ranks to hand rank 0 their generators and positions. It then saves without them.
+RANK_STATES = 30.0
+
 # The network.
 
 #: Until we name a host that doesn't answer the kernel's keep-alive probes.

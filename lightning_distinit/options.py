@@ -36,6 +36,7 @@ class Options:
     failure_guard: bool = True
     stall_timeout: timedelta | None = None
     preemption_checkpoint: str | Path | None = None
+    exact_resume: bool = True
 
     @classmethod
     def parse(cls, **given: Any) -> "Options":
@@ -47,6 +48,7 @@ class Options:
             "failure_guard": parse_switch,
             "stall_timeout": _parse_optional_duration,
             "preemption_checkpoint": _parse_checkpoint_path,
+            "exact_resume": parse_switch,
         }
         options = cls(**{name: parsers[name](name, value) for name, value in given.items()})
         for name in ("stall_timeout", "preemption_checkpoint"):
@@ -60,7 +62,7 @@ class Options:
         for name in given.keys() - names:
             hint = did_you_mean(name, [*names, "timeout", "seed", "launcher"])
             raise TypeError(
-                f"{name}={given[name]!r} is not an option. The options are {', '.join(names[:-1])}.{hint}"
+                f"{name}={given[name]!r} is not an option. The options are {', '.join(names[:-2])}.{hint}"
             )
         options = cls.parse(**given)
         options.check_without_trainer()

@@ -60,3 +60,9 @@ def making_group_among_members(name: str) -> Iterator[None]:
         undo.callback(setattr, group, "bound_device_id", group.bound_device_id)
         group.bound_device_id = None
         yield
+
+
+def default_store() -> dist.Store | None:
+    with suppress(AttributeError, RuntimeError, ValueError):
+        return distributed_c10d._get_default_store()
+    return None

@@ -1,125 +1,80 @@
-"""Lets a run that resumes in mid-epoch go on with the samples that it had not seen."""
+"""The checkpoint's key ``data_position``, in each of its versions. docs/internals.md describes them."""
 
-import logging
 import os
-from collections.abc import Iterator, Sized
-from itertools import islice
-from typing import TYPE_CHECKING, Any, cast
+from dataclasses import dataclass, field, fields
+from typing import Any
 
-import torch.distributed as dist
-from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, SequentialSampler
+import torch
+from torch.utils.data import BatchSampler, DistributedSampler, SequentialSampler
 
-if TYPE_CHECKING:
-    from lightning.pytorch import Trainer
+from lightning_distinit.compat import dataloader
+from lightning_distinit.resume.loaders import Method, Position, method_for, sizes_of
 
-_log = logging.getLogger("lightning_distinit")
-_KEY = "data_position"
-_REPEATABLE = (DistributedSampler, SequentialSampler)
+KEY, VERSION = "data_position", 2
 
 
-def _order() -> dict[str, Any]:
+@dataclass
+class Record:
+    """Plain data that Lightning ignores. The defaults stand for a checkpoint that doesn't have the key."""
+
+    version: int = 1
+    order: dict[str, int] = field(default_factory=dict)
     """What the order of the samples depends on, besides the epoch."""
-    return {"world size": dist.get_world_size(), "seed": int(os.environ.get("PL_GLOBAL_SEED", 0))}
+    shapes: list[list[int]] | None = None
+    should_stop: bool = False
+    loaders: list[list[Any]] = field(default_factory=list)
+    """Only in version 1: each rank's stateful loaders."""
+
+    point: str | None = None
+    """Where in the loop it was saved, if it can go on from there exactly."""
+    pending: list[str] = field(default_factory=list)
+    saved_steps: dict[str, list[Any]] = field(default_factory=dict)
+    reload_epochs: list[float] = field(default_factory=lambda: [-1, -1])
+    gradient_order: list[int] | None = None
+    problems: list[str] = field(default_factory=list)
+    ranks: list[torch.Tensor | None] = field(default_factory=list)
+    """Each rank's packed state."""
+
+    @classmethod
+    def of(cls, checkpoint: dict[str, Any]) -> "Record":
+        saved = checkpoint.get(KEY, {})
+        if saved.get("version", 1) > VERSION:
+            return cls(version=saved["version"])
+        return cls(**{one.name: saved[one.name] for one in fields(cls) if one.name in saved})
+
+    def add_to(self, checkpoint: dict[str, Any]) -> None:
+        checkpoint[KEY] = {name: value for name, value in vars(self).items() if name != "loaders"}
+
+    def changes(self, world_size: int) -> list[str]:
+        now = order_now(world_size)
+        return [name for name, value in self.order.items() if now.get(name) != value]
 
 
-def _loader_states(checkpoint: dict[str, Any]) -> dict[str, Any]:
-    states: dict[str, Any] = checkpoint.get("loops", {}).get("fit_loop", {}).get("state_dict", {})
-    return states
+def order_now(world_size: int) -> dict[str, int]:
+    return {"world size": world_size, "seed": int(os.environ.get("PL_GLOBAL_SEED", 0))}
 
 
 def shape_of(loader: Any) -> list[int] | None:
-    """How a loader cuts its samples into batches, if we can tell."""
-    batch_sampler = loader.batch_sampler if isinstance(loader, DataLoader) else None
-    if type(batch_sampler) is not BatchSampler or type(batch_sampler.sampler) not in _REPEATABLE:
+    """How a loader cuts its samples into batches, if its order depends on the seed and the epoch alone."""
+    batches = loader.batch_sampler if dataloader.is_plain(loader) else None
+    if type(batches) is not BatchSampler or type(batches.sampler) not in (
+        DistributedSampler,
+        SequentialSampler,
+    ):
         return None
-    return [len(cast(Sized, batch_sampler.sampler)), batch_sampler.batch_size]
+    return [len(batches.sampler), batches.batch_size]  # type: ignore[arg-type]
 
 
-def record(checkpoint: dict[str, Any], trainer: "Trainer", shapes: list[list[int]], *, is_stop: bool) -> None:
-    """Add plain data that Lightning ignores. By itself it keeps only rank 0's stateful loaders."""
-    if "optimizer_states" not in checkpoint:  # Weights only.
-        return
-    checkpoint[_KEY] = {"order": _order(), "shapes": shapes, "should_stop": is_stop and trainer.should_stop}
-    if is_stop and (own := _loader_states(checkpoint).get("combined_loader")):
-        checkpoint[_KEY]["loaders"] = [None] * dist.get_world_size()
-        dist.all_gather_object(checkpoint[_KEY]["loaders"], own)
-
-
-class Resumption:
-    """From loading a checkpoint until the interrupted epoch has begun again."""
-
-    def __init__(self, trainer: "Trainer", checkpoint: dict[str, Any]) -> None:
-        self._trainer = trainer
-        position = checkpoint.get(_KEY, {})
-        self._changed = [
-            name for name, value in position.get("order", {}).items() if _order().get(name) != value
-        ]
-        if "loaders" in position and not self._changed:
-            _loader_states(checkpoint)["combined_loader"] = position["loaders"][trainer.global_rank]
-        self._shapes = position.get("shapes")
-        trainer.should_stop |= position.get("should_stop", False)  # Early stopping had already decided.
-        self._swapped: list[tuple[BatchSampler, Any]] = []
-
-    def prepare(self, loader: Any) -> None:
-        loop: Any = self._trainer.fit_loop
-        epochs, batches = loop.epoch_progress, loop.epoch_loop.batch_progress
-        is_mid_epoch = epochs.current.started > epochs.current.processed
-        # Lightning starts the loader's workers before it tells the sampler the epoch.
-        is_over = (
-            is_mid_epoch and batches.is_last_batch and batches.current.completed < batches.current.processed
-        )
-        for sampler in (
-            getattr(loader, "sampler", None),
-            getattr(getattr(loader, "batch_sampler", None), "sampler", None),
-        ):
-            if callable(set_epoch := getattr(sampler, "set_epoch", None)):
-                set_epoch(epochs.current.processed + is_over)
-        if is_mid_epoch and batches.current.processed and not batches.is_last_batch:
-            problem = self._skip(loader, batches.current.processed)
-            if problem and self._trainer.is_global_zero:
-                _log.warning(
-                    "lightning-distinit: This epoch can't go on with just its unseen samples: %s.",
-                    problem,
-                )
-
-    def finish(self) -> None:
-        for batch_sampler, sampler in self._swapped:
-            batch_sampler.sampler = sampler
-
-    def _skip(self, loader: Any, batches: int) -> str | None:
-        if self._changed:
-            return f"the {' and the '.join(self._changed)} changed since the checkpoint"
-        if hasattr(loader, "state_dict") and hasattr(loader, "load_state_dict"):
-            try:
-                len(loader)
-            except (TypeError, NotImplementedError):
-                return "Lightning reads one batch ahead in a loader with no length, and that batch is lost"
-            return None
-        if (shape := shape_of(loader)) is None:
-            return "its loader has neither the default sampler nor a state_dict, so it starts over"
-        if self._shapes is not None and shape not in self._shapes:
-            return "the batch size or the number of samples changed since the checkpoint"
-        batch_sampler = loader.batch_sampler
-        self._swapped.append((batch_sampler, batch_sampler.sampler))
-        # A shorter loader in a CombinedLoader has gone round more than once.
-        seen = batches % max(1, len(batch_sampler)) * batch_sampler.batch_size
-        batch_sampler.sampler = _Skipping(batch_sampler.sampler, seen)
-        return None
-
-
-class _Skipping:
-    """A sampler that leaves out the first indices, once. It keeps its length, as Lightning counts them."""
-
-    def __init__(self, sampler: Any, count: int) -> None:
-        self._sampler, self._count = sampler, count
-
-    def __iter__(self) -> Iterator[int]:
-        count, self._count = self._count, 0  # A generator, so an iterator that is never used doesn't count.
-        yield from islice(self._sampler, count, None)
-
-    def __len__(self) -> int:
-        return len(self._sampler)
-
-    def set_epoch(self, epoch: int) -> None:
-        if hasattr(self._sampler, "set_epoch"):
-            self._sampler.set_epoch(epoch)
+def inferred_position(
+    loader: Any, batches: int, shapes: list[list[int]] | None, *, is_cycling: bool
+) -> tuple[Position, str | None]:
+    """A loader's position after ``batches`` steps, for a rank that saved none, and why that may be wrong."""
+    start, length = Position(method_for(loader).value), sizes_of(loader)[0]
+    if start.method == Method.OWN_STATE:
+        is_ahead = length is None
+        return start, "Lightning reads one batch ahead in a loader with no length" if is_ahead else None
+    if (shape := shape_of(loader)) is None or not length:
+        return start, "its loader has neither the default sampler nor a state_dict"
+    if shapes is not None and shape not in shapes:
+        return start, "the batch size or the number of samples changed since the checkpoint"
+    return Position(start.method, batches % length if is_cycling else min(batches, length)), None

@@ -22,6 +22,7 @@ from lightning_distinit.integrations.environment import (
 )
 from lightning_distinit.integrations.launcher import InPlaceLauncher, relaying_sigterm
 from lightning_distinit.integrations.script_folder import folder_left_by_script
+from lightning_distinit.integrations.trainer_recording import Recording
 from lightning_distinit.integrations.trainer_run import TrainerRun
 from lightning_distinit.launch import Launch, publishing
 from lightning_distinit.launch.request import Request, check_request, own_gpus
@@ -55,6 +56,7 @@ class StrategyMixin(_Strategy):
         failure_guard: bool = True,
         stall_timeout: Duration | None = None,
         preemption_checkpoint: str | Path | None = None,
+        exact_resume: bool = True,
         timeout: Duration | None = "auto",
         **kwargs: Any,
     ) -> None:
@@ -72,6 +74,8 @@ class StrategyMixin(_Strategy):
             stall_timeout: End the job when a run has made no progress for this long: a ``timedelta``,
                 seconds, or ``"H:MM:SS"``.
             preemption_checkpoint: Where to save on SIGTERM, or ahead of Slurm's time limit, before exiting.
+            exact_resume: Whether a Trainer's checkpoints hold each rank's generators, place in the data and
+                running metrics, so that a resumed fit goes on as if it had never stopped.
             timeout: Lightning's own argument, in any form that ``stall_timeout`` takes. ``"auto"`` leaves
                 Lightning's default.
         """
@@ -83,6 +87,7 @@ class StrategyMixin(_Strategy):
             failure_guard=failure_guard,
             stall_timeout=stall_timeout,
             preemption_checkpoint=preemption_checkpoint,
+            exact_resume=exact_resume,
         )
         if isinstance(self, FabricAffinityMixin):
             self._options.check_without_trainer()
@@ -343,6 +348,9 @@ class AffinityMixin(StrategyMixin):
         class MyStrategy(AffinityMixin, DeepSpeedStrategy): ...
     """
 
+    _recording: Recording | None = None
+    """That of the latest fit."""
+
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
         packages.check_bases(cls, StrategyMixin, is_for_fabric=False)
@@ -377,11 +385,13 @@ class AffinityMixin(StrategyMixin):
     def _begin_run(self) -> None:
         if run := self._run:
             run.on_ranks_joined()
+            self._recording = run.recording or self._recording
 
     def load_checkpoint(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
         checkpoint: dict[str, Any] = super().load_checkpoint(*args, **kwargs)
         if run := self._run:
-            run.on_load_checkpoint(checkpoint)
+            # A Lightning that doesn't pass this argument loads any pickle.
+            run.on_load_checkpoint(checkpoint, weights_only=kwargs.get("weights_only", False))
         return checkpoint
 
     def process_dataloader(self, dataloader: Any) -> Any:
@@ -439,8 +449,10 @@ class AffinityMixin(StrategyMixin):
     def save_checkpoint(
         self, checkpoint: dict[str, Any], filepath: str | Path, storage_options: Any = None
     ) -> None:
-        if run := self._run:
-            run.on_save_checkpoint(checkpoint)
+        if (run := self._run) and run.recording is self._recording:
+            run.on_save_checkpoint(checkpoint, filepath)
+        elif self._recording:  # After its fit.
+            self._recording.add_to(checkpoint, filepath)
         super().save_checkpoint(checkpoint, filepath, storage_options)
 
     # After an exception, callbacks that save use these three, and would wait for ranks that never come.

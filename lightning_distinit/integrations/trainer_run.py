@@ -3,7 +3,6 @@
 import logging
 import math
 import signal
-import warnings
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
@@ -14,11 +13,13 @@ import torch
 from torch.utils.data import DataLoader
 
 from lightning_distinit import console
-from lightning_distinit.compat import lightning_loops
+from lightning_distinit.compat import lightning_hooks, lightning_loops, lightning_restart
 from lightning_distinit.gpu import l2
 from lightning_distinit.gpu.l2_trial import Trial
-from lightning_distinit.integrations import data_position, packages
+from lightning_distinit.integrations import packages
+from lightning_distinit.integrations.trainer_recording import Recording
 from lightning_distinit.integrations.trainer_requeue import TrainerRequeue
+from lightning_distinit.integrations.trainer_resumption import Resumption
 from lightning_distinit.monitor.messages import STOPPED_STATUS, StopAt
 from lightning_distinit.options import Options
 from lightning_distinit.run.run import SIGTERM, Run, RunConfig
@@ -41,9 +42,9 @@ class TrainerRun(Run):
         self._package = packages.package_of(type(trainer))
         self._stop_exception = self._package.load("utilities.exceptions", "SIGTERMException")
         self._is_fit = trainer.state.fn == "fit"
-        self._has_loader = self._has_trained = False
-        self._shapes: list[list[int]] = []
-        self._resumption: data_position.Resumption | None = None
+        self._has_started = False
+        self.recording: Recording | None = None
+        self._resumption: Resumption | None = None
         self._l2_trial: Trial | None = None
         self.config = RunConfig(
             stall_timeout=options.stall_timeout,
@@ -79,6 +80,9 @@ class TrainerRun(Run):
         super().end()
 
     def on_ranks_joined(self) -> None:
+        if self._is_fit and self._options.exact_resume:
+            self.recording = Recording(self.undo, self.trainer)
+            lightning_restart.around_fit_loop(self.undo, self.trainer, self._run_fit_loop)
         monitor = self.session.monitor
         can_stop_alone = self._options.failure_guard and hasattr(signal, "pthread_sigmask")
         if (monitor.world_size if monitor else int(can_stop_alone)) != self.trainer.world_size:
@@ -91,25 +95,19 @@ class TrainerRun(Run):
             self.config = replace(self.config, stop_signals={})
         self.begin(self.config, monitor)
 
-    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        """Only the checkpoint that the run starts from counts: callbacks may load others later."""
-        if not self._is_resumable or self._has_loader or self._resumption:
+    def on_load_checkpoint(self, checkpoint: dict[str, Any], *, weights_only: bool | None) -> None:
+        """Only the checkpoint that the run starts from counts: callbacks may load others."""
+        if self._has_started or lightning_hooks.running_hook(self.trainer):
             return
-        self._resumption = data_position.Resumption(self.trainer, checkpoint)
-        self.undo.callback(self._resumption.finish)
-        self._requeue.on_load_checkpoint(checkpoint)
-        # We give this warning ourselves, where it is true.
-        warnings.filterwarnings(
-            "ignore", "You're resuming from a checkpoint that ended before the epoch ended"
-        )
+        self._has_started = True
+        if self._is_resumable:
+            self._requeue.on_load_checkpoint(checkpoint)
+        if self.recording and lightning_restart.has_begun(checkpoint):
+            self._resumption = Resumption(
+                self.recording, checkpoint, weights_only=weights_only, on_progress=self.note_progress
+            )
 
     def on_dataloader(self, loader: Any) -> None:
-        self._has_loader = True
-        if self.trainer.training:
-            if (shape := data_position.shape_of(loader)) and shape not in self._shapes:
-                self._shapes.append(shape)
-            if self._resumption and not self._has_trained:
-                self._resumption.prepare(loader)
         if (self.agreement or self.monitor) and isinstance(loader, DataLoader) and loader.num_workers:
             shield_workers(self.undo, loader)
 
@@ -148,19 +146,36 @@ class TrainerRun(Run):
     def on_evaluation_batch(self) -> None:
         self._stop_if(self.pass_evaluation_batch())
 
-    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+    def on_save_checkpoint(self, checkpoint: dict[str, Any], path: str | Path) -> None:
         self._requeue.on_save_checkpoint(checkpoint)
-        if self._is_resumable:
-            is_stop = self.has_stopped and self.error is None
-            data_position.record(checkpoint, self.trainer, self._shapes, is_stop=is_stop)
+        if self.recording:
+            self.recording.add_to(
+                checkpoint,
+                path,
+                should_stop=self.has_stopped and self.trainer.should_stop,
+                is_alone=not self.may_use_collectives(),
+                on_progress=self.note_progress,
+            )
 
     @property
     def _is_resumable(self) -> bool:
         return bool(self.config.checkpoint or self.config.requeue)
 
+    def _run_fit_loop(self, original: Callable[[], None]) -> None:
+        recording = cast(Recording, self.recording)
+        if lightning_hooks.running_hook(self.trainer):  # A trial of the Tuner's.
+            with recording.not_waiting():
+                original()
+            return
+        self._has_started = True
+        if self._resumption:
+            self._resumption.run(self.undo, original)
+        else:
+            original()
+        recording.note_end()
+
     def _after_batch(self, is_last: bool) -> None:
         """Accumulated gradients are in no checkpoint. The last batch's boundary follows the epoch's hooks."""
-        self._has_trained = True
         if not is_last and not lightning_loops.is_accumulating(self.trainer):
             self._stop_if(self.pass_boundary())
 
@@ -178,6 +193,8 @@ class TrainerRun(Run):
         if stop is None:
             return
         trainer = self.trainer
+        if self.recording:
+            self.recording.note_stop()
         if self._is_fit and (trainer.validating or trainer.sanity_checking):
             lightning_loops.rewind_validation(trainer)
         self.stop(stop, trainer.global_step, self._save, trainer.strategy.barrier)

@@ -1,0 +1,103 @@
+"""Iterators that count what they give, and can later be brought to the same place."""
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from lightning_distinit.resume.fingerprints import fingerprint
+
+
+@dataclass
+class Progress:
+    """How far an iterator has come. It outlives the iterator, which may own worker processes."""
+
+    count: int = 0
+    is_exhausted: bool = False
+    fingerprints: dict[int, int] = field(default_factory=dict)
+    """Of items 1, 2, 4, 8 and so on, which shows a different order at almost no cost."""
+    last: Any = None
+    """Only kept on request."""
+
+
+class CountingIterator:
+    """Passes on batches, or batches of indices."""
+
+    def __init__(
+        self,
+        items: Iterator[Any],
+        *,
+        takes_fingerprints: bool,
+        keeps_last: bool = False,
+        before_first: Callable[[], None] | None = None,
+    ) -> None:
+        self.items, self.progress, self._before_first = items, Progress(), before_first
+        self.is_paused = False
+        """While paused it seems to be empty, so that a loader's workers start with nothing to do."""
+        self._takes_fingerprints, self._keeps_last = takes_fingerprints, keeps_last
+        self._put_back: list[Any] = []
+
+    def __iter__(self) -> "CountingIterator":
+        return self
+
+    def __next__(self) -> Any:
+        if self.is_paused:
+            raise StopIteration
+        self.note_first()
+        progress = self.progress
+        try:
+            item = self._put_back.pop() if self._put_back else next(self.items)
+        except StopIteration:
+            progress.is_exhausted = True
+            raise
+        progress.count = count = progress.count + 1
+        if self._takes_fingerprints and not count & (count - 1):
+            progress.fingerprints[count] = fingerprint(item)
+        if self._keeps_last:
+            progress.last = item
+        return item
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(None), ()  # As Lightning does with a loader's iterator, when a Trainer is copied.
+
+    def note_first(self) -> None:
+        """Call ``before_first``, unless that has been done."""
+        if self._before_first:
+            self._before_first()
+            self._before_first = None
+
+    def put_back(self, item: Any) -> None:
+        self._put_back.append(item)
+        self.progress.count -= 1
+
+    def advance(self, count: int, expected: Mapping[int, int], on_item: Callable[[int], None]) -> bool:
+        """Pass over items, and return whether they were the ``expected`` ones.
+
+        If even the first is not, nothing is passed over: the data may have found its place by itself.
+        """
+        self.is_paused, progress = False, self.progress
+        for item in self if count else ():
+            if progress.count == 1 and expected.get(1, progress.fingerprints[1]) != progress.fingerprints[1]:
+                self.put_back(item)
+                return False
+            on_item(progress.count)
+            if progress.count == count:
+                break
+        seen = progress.fingerprints.items()
+        return progress.count == count and all(expected.get(n, value) == value for n, value in seen)
+
+
+class CountingSampler:
+    """Stands for a loader's sampler or batch sampler inside the loader's iterator."""
+
+    def __init__(self, sampler: Any) -> None:
+        self._sampler = sampler
+        self.starts_paused = self.is_idle = False
+        self.current = CountingIterator(iter(()), takes_fingerprints=True)
+
+    def __iter__(self) -> CountingIterator:
+        self.current = CountingIterator(iter(() if self.is_idle else self._sampler), takes_fingerprints=True)
+        self.current.is_paused = self.starts_paused
+        return self.current
+
+    def __len__(self) -> int:
+        return len(self._sampler)
