@@ -1,9 +1,11 @@
 """Starts a rank, in this order: rendezvous, monitors, CPU binding, GPU, report, process group."""
 
+import ctypes
 import logging
 import os
 import socket
 import sys
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import asdict, dataclass
@@ -57,6 +59,7 @@ def start_rank(session: Session, config: StartConfig) -> tuple[Launch, torch.dev
     launch, devices = config.launch, config.devices
     teardown = session.teardown  # Made before the monitors, so that its exit handler runs after theirs.
     usual = devices[(launch.rank if launch.local_rank is None else launch.local_rank) % len(devices)]
+    _abandon_inherited_group(session)
     if launch.world_size > 1 or (dist.is_initialized() and not backends.supports(usual)):
         teardown.destroy_lone_group()
     if usual.type == "cuda" and dist.is_initialized():
@@ -111,6 +114,8 @@ def making_group(session: Session, timeout: timedelta | None) -> Iterator[None]:
         finally:
             if dist.is_initialized():
                 session.teardown.note_own_group()
+                if session.rendezvous and dist.group.WORLD is not None:
+                    session.rendezvous.group = weakref.ref(dist.group.WORLD)
                 adopt_group(session, timeout)
         if device.type == "cuda" and nccl.is_in_use() and not backends.bound_device():
             # Until the group has used a GPU, a plain barrier() guesses one from the global rank.
@@ -152,6 +157,15 @@ def explain(session: Session, error: BaseException) -> None:
     """Add the likely cause to an error of NCCL's."""
     if not session.sees_all_gpus and "SLURM_JOB_ID" in os.environ:
         nccl.explain_hidden_gpus(error)
+
+
+def _abandon_inherited_group(session: Session) -> None:
+    """A process that has trained alone may fork workers that train too. gloo's threads don't survive that."""
+    rendezvous = session.rendezvous
+    group = rendezvous.group() if rendezvous and rendezvous.group and rendezvous.pid != os.getpid() else None
+    if group is not None and group is dist.group.WORLD and group.size() == 1 and dist.get_backend() == "gloo":
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(group))  # Its destructor would wait for those threads.
+        dist.destroy_process_group()
 
 
 def _sees_all_gpus(assignment: RankAssignment) -> bool:

@@ -2,11 +2,12 @@
 
 import json
 import os
+import weakref
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any
 
-from torch.distributed import PrefixStore, Store
+from torch.distributed import PrefixStore, ProcessGroup, Store
 
 from lightning_distinit.errors import LaunchError, shorten
 from lightning_distinit.launch import Launch
@@ -32,6 +33,9 @@ class Rendezvous:
 
     def __init__(self, launch: Launch, timeout: float, *, is_first: bool) -> None:
         """``is_first`` says that rank 0 has no store left from an earlier rendezvous."""
+        self.pid = os.getpid()
+        self.group: weakref.ref[ProcessGroup] | None = None
+        """The latest default group that was made on this store."""
         self._launch, self._timeout = launch, timeout
         self._name_key = f"distinit/{launch.job}/open"
         self._name, self._round, self._groups, self._is_posted = "", 0, 0, False

@@ -3,6 +3,8 @@
 ``tests/differential`` compares the results of the ordinary cases with stock's.
 """
 
+import gc
+import multiprocessing
 import os
 import sys
 
@@ -38,6 +40,29 @@ def test_a_notebook_goes_from_one_device_to_two_and_back(tmp_path):
     assert_one_job([before], 1)
     assert_one_job(records_in(tmp_path), 2)
     assert_one_job([after], 1)
+
+
+def fit_twice_in_a_worker(folder):
+    fit()
+    gc.collect()  # Frees whatever still held the parent's group.
+    fit({}, folder)
+
+
+def fit_and_then_fork_a_worker(folder):
+    before = fit()
+    worker = multiprocessing.get_context("fork").Process(target=fit_twice_in_a_worker, args=(folder,))
+    worker.start()
+    worker.join(30)
+    worker.kill()
+    return worker.exitcode, before, fit()
+
+
+@pytest.mark.slow
+def test_a_process_that_has_trained_alone_can_fork_a_worker_that_trains(tmp_path):
+    ((status, before, after),) = values(fit_and_then_fork_a_worker, [{}], tmp_path)
+    assert status == 0
+    for records in ([before], records_in(tmp_path), [after]):
+        assert_one_job(records, 1)
 
 
 def fabric_in_a_notebook(devices):
