@@ -77,6 +77,15 @@ def test_a_count_of_gpus_is_checked_even_when_it_is_all_of_them(devices):
     assert f"devices={devices}, but slurm started 2 ranks" in outcome.error
 
 
+@pytest.mark.parametrize(
+    ("environments", "has_hint"), [(seeing("0", "1"), True), ([{"CUDA_VISIBLE_DEVICES": "0"}], False)]
+)
+def test_more_devices_than_a_rank_sees_get_a_hint_only_under_a_launcher(environments, has_hint):
+    for outcome in attempt(choose, environments, {"devices": 2}):
+        assert "You requested gpu: [0, 1]" in outcome.error
+        assert ("as --gpus-per-task does. Leave devices out" in outcome.error) == has_hint
+
+
 def test_idle_gpus_get_one_warning():
     outputs = "".join(outcome.output for outcome in succeed(choose, seeing("0,1,2,3", "0,1,2,3")))
     assert outputs.count("Only 2 of a node's 4 GPUs are in use") == 1
