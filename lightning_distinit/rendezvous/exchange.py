@@ -22,6 +22,10 @@ _HINTS = {
     "torchrun": " If RANK and WORLD_SIZE are left over from elsewhere, unset them.",
 }
 _PER_NODE_HINT = " Every node must run the script. To train on this one alone, set DISTINIT_LAUNCHER=none."
+_NUMBERED_NODES_HINT = (
+    " If you started one process on each node, for Lightning to start the ranks from, pass num_nodes and set"
+    " DISTINIT_LAUNCHER=lightning."
+)
 
 
 class Rendezvous:
@@ -162,6 +166,9 @@ class Rendezvous:
         hint = _HINTS.get(self._launch.launcher, "") if len(missing) == self._launch.world_size - 1 else ""
         if self._launch.per_node and missing != [0]:
             hint = _PER_NODE_HINT
+        used = dict(self._launch.variables)
+        if {"RANK", "NODE_RANK"} <= used.keys() and "LOCAL_RANK" not in used and missing != [0]:
+            hint = _NUMBERED_NODES_HINT  # RANK may count nodes, though WORLD_SIZE counts ranks.
         return f"{named} of {self._launch.world_size} to arrive at {self._where}.{hint}"
 
     def _key(self, kind: str, rank: int) -> str:

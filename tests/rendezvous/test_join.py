@@ -81,6 +81,15 @@ def test_everyone_who_came_learns_who_did_not():
         assert f"rank 1, rank 3 of 4 to arrive at 127.0.0.1:{ranks[0]['MASTER_PORT']}" in outcome.error
 
 
+@pytest.mark.parametrize("has_local_rank", [False, True])
+def test_nodes_that_wait_for_ranks_which_lightning_was_to_start_get_a_hint(has_local_rank):
+    shared = {"WORLD_SIZE": 4, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()}
+    shared |= {"LOCAL_RANK": 0} if has_local_rank else {}
+    for outcome in attempt(join_and_exchange, [shared | {"RANK": n, "NODE_RANK": n} for n in range(2)], 2):
+        assert "rank 2, rank 3 of 4" in outcome.error
+        assert ("DISTINIT_LAUNCHER=lightning" in outcome.error) != has_local_rank
+
+
 def test_an_absent_rank_0_is_named_with_its_address():
     ranks = bare_ranks(2)
     (outcome,) = attempt(join_and_exchange, ranks[1:], 1)
