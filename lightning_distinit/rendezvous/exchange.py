@@ -2,11 +2,12 @@
 
 import json
 import os
+import weakref
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any
 
-from torch.distributed import PrefixStore, Store
+from torch.distributed import PrefixStore, ProcessGroup, Store
 
 from lightning_distinit.errors import LaunchError, shorten
 from lightning_distinit.launch import Launch
@@ -21,6 +22,10 @@ _HINTS = {
     "torchrun": " If RANK and WORLD_SIZE are left over from elsewhere, unset them.",
 }
 _PER_NODE_HINT = " Every node must run the script. To train on this one alone, set DISTINIT_LAUNCHER=none."
+_NUMBERED_NODES_HINT = (
+    " If you started one process on each node, for Lightning to start the ranks from, pass num_nodes and set"
+    " DISTINIT_LAUNCHER=lightning."
+)
 
 
 class Rendezvous:
@@ -32,6 +37,9 @@ class Rendezvous:
 
     def __init__(self, launch: Launch, timeout: float, *, is_first: bool) -> None:
         """``is_first`` says that rank 0 has no store left from an earlier rendezvous."""
+        self.pid = os.getpid()
+        self.group: weakref.ref[ProcessGroup] | None = None
+        """The latest default group that was made on this store."""
         self._launch, self._timeout = launch, timeout
         self._name_key = f"distinit/{launch.job}/open"
         self._name, self._round, self._groups, self._is_posted = "", 0, 0, False
@@ -158,6 +166,9 @@ class Rendezvous:
         hint = _HINTS.get(self._launch.launcher, "") if len(missing) == self._launch.world_size - 1 else ""
         if self._launch.per_node and missing != [0]:
             hint = _PER_NODE_HINT
+        used = dict(self._launch.variables)
+        if {"RANK", "NODE_RANK"} <= used.keys() and "LOCAL_RANK" not in used and missing != [0]:
+            hint = _NUMBERED_NODES_HINT  # RANK may count nodes, though WORLD_SIZE counts ranks.
         return f"{named} of {self._launch.world_size} to arrive at {self._where}.{hint}"
 
     def _key(self, kind: str, rank: int) -> str:
