@@ -1,13 +1,20 @@
-"""Writes local checkpoints atomically."""
+"""Writes local checkpoints atomically: under a hidden name, then to the disk, then under their own name."""
 
+import errno
 import os
+import shutil
 import zlib
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import torch
 from fsspec.core import url_to_fs
 from fsspec.implementations.local import LocalFileSystem
+
+_SECONDS_UNTIL_ABANDONED = 60
+#: What a filesystem answers if it has no fsync, or none for folders.
+_CANNOT_FLUSH = (errno.EINVAL, errno.ENOTSUP, errno.ENOSYS, errno.EBADF, errno.EACCES)
 
 
 class AtomicWriteMixin:
@@ -16,29 +23,62 @@ class AtomicWriteMixin:
     def save_checkpoint(
         self, checkpoint: dict[str, Any], path: str | Path, storage_options: Any = None
     ) -> None:
-        filesystem, name = url_to_fs(str(path))
-        if storage_options is not None or not isinstance(filesystem, LocalFileSystem):
+        target = local_path(path)
+        if storage_options is not None or target is None:
             super().save_checkpoint(checkpoint, path, storage_options)  # type: ignore[misc]
             return
-        target = Path(name)
         target.parent.mkdir(parents=True, exist_ok=True)
-        # Lightning finds checkpoints by parts of their names, so this one shares none.
-        prefix = f".{zlib.crc32(os.fsencode(target.name)):08x}"
-        partial = target.with_name(f"{prefix}-{os.urandom(4).hex()}.partial")
+        partial = partial_path(target)
         try:
             with partial.open("xb") as file:
                 torch.save(checkpoint, file)
+            flush(partial)
             partial.replace(target)
         finally:
             partial.unlink(missing_ok=True)
-        _remove_abandoned(target, prefix)
+        flush(target.parent)
+        remove_abandoned(target)
 
 
-def _remove_abandoned(target: Path, prefix: str) -> None:
-    """What a killed write of this checkpoint left. One that is still being written is newer than a minute."""
-    for partial in target.parent.glob(f"{prefix}-*.partial"):
+def local_path(path: str | Path) -> Path | None:
+    """``None`` for the URL of a remote file."""
+    filesystem, name = url_to_fs(str(path))
+    return Path(name) if isinstance(filesystem, LocalFileSystem) else None
+
+
+def partial_path(target: Path) -> Path:
+    """A new name beside ``target``, with no part of it: Lightning finds checkpoints by such parts."""
+    return target.with_name(f"{_prefix(target)}-{os.urandom(4).hex()}.partial")
+
+
+def flush(path: Path) -> None:
+    """Wait until a file's content, or a folder's list of names, would survive the loss of this node."""
+    try:
+        descriptor = os.open(path, os.O_RDONLY)
         try:
-            if partial.stat().st_mtime < target.stat().st_mtime - 60:
-                partial.unlink()
-        except OSError:
-            continue
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+    except OSError as error:
+        if error.errno not in _CANNOT_FLUSH:
+            raise
+
+
+def remove(path: Path) -> None:
+    """A file or a folder, as far as that is possible."""
+    shutil.rmtree(path, ignore_errors=True)
+    with suppress(OSError):
+        path.unlink()
+
+
+def remove_abandoned(target: Path) -> None:
+    """What a killed write of this checkpoint left. One that is still being written is newer than a minute."""
+    for partial in target.parent.glob(f"{_prefix(target)}-*.partial"):
+        with suppress(OSError):
+            written = max(path.stat().st_mtime for path in (partial, *partial.rglob("*")))
+            if written < target.stat().st_mtime - _SECONDS_UNTIL_ABANDONED:
+                remove(partial)
+
+
+def _prefix(target: Path) -> str:
+    return f".{zlib.crc32(os.fsencode(target.name)):08x}"

@@ -98,6 +98,8 @@ class MonitorClient:
         self._sockets, self._undo = sockets, sockets.opened
         self._phase, self._run, self._callbacks = _Phase.IDLE, RunStarted(0), RunCallbacks()
         self._progress = self._saves = self._collectives_in_runs = 0
+        self._background_saves: set[Future[Any]] = set()
+        self._saves_lock = threading.RLock()  # A signal handler may save.
         self._failure: Future[EndJob] = Future()
         self._raised_together: dict[int, Future[bool]] = {}  # By run.
         self._is_any_rank_exiting = self._sends_heartbeats = self._is_detached = False
@@ -138,12 +140,23 @@ class MonitorClient:
         """Meanwhile the job doesn't count as stalled, and a failure leaves this rank time to finish."""
         self._block_if_job_failed()
         self._saves += 1
-        self.send(Saving(True))
+        self._report_saving()
         try:
             yield
         finally:
             self._saves -= 1
-            self.send(Saving(self._saves > 0))
+            self._report_saving()
+
+    def saving_until(self, written: Future[Any]) -> None:
+        """As ``saving``, for a checkpoint that another thread writes while training goes on."""
+
+        def finish(_: object) -> None:
+            self._background_saves.discard(written)
+            self._report_saving()
+
+        self._background_saves.add(written)
+        self._report_saving()
+        written.add_done_callback(finish)
 
     def report_exception(self, error: BaseException) -> None:
         """An exception is leaving the run. If another rank's end has caused it, this doesn't return."""
@@ -183,6 +196,10 @@ class MonitorClient:
             self.send(Leaving())
             self.exit_reporter.report(0)
         self._undo.close()
+
+    def _report_saving(self) -> None:
+        with self._saves_lock:  # Or an older report could overtake a newer one.
+            self.send(Saving(bool(self._saves or self._background_saves)))
 
     def _block_if_job_failed(self) -> None:
         """A rank must not train on, nor begin a checkpoint except after a stop or its own exception."""
@@ -281,6 +298,7 @@ class MonitorClient:
             if time.monotonic() > threads_deadline and has_other_threads():
                 break
             time.sleep(0.1)
+        wait(self._background_saves.copy(), max(0.0, deadline - time.monotonic()))
         if self._phase is not _Phase.EXITING:
             self.send(EndingItself(deadlines.FLUSH + deadlines.RESPOND))
             flusher = threading.Thread(target=_quietly, args=(self._callbacks.flush,), daemon=True)

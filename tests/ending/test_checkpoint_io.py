@@ -1,14 +1,18 @@
+import errno
 import os
 import resource
 import signal
+from functools import partial
+from pathlib import Path
 
 import fsspec
 import pytest
 import torch
 from lightning.pytorch.plugins import AsyncCheckpointIO, TorchCheckpointIO
 
-from lightning_distinit import AffinityDDPStrategy
-from tests.support.actions import ask_to_stop
+from lightning_distinit import AffinityDDPStrategy, SlurmAutoEnv
+from tests.ending.scenario import Model, current_trainer
+from tests.support.actions import ask_to_stop, boom, kill, wait_for
 from tests.support.forked import attempt, values
 
 
@@ -44,6 +48,56 @@ def test_a_kill_in_mid_write_leaves_the_previous_checkpoint_and_its_litter_is_cl
     os.utime(litter, (0, 0))
     save({"step": 2}, tmp_path / "stop.ckpt")
     assert not litter.exists()
+
+
+def test_the_file_reaches_the_disk_before_its_name_does(tmp_path, monkeypatch):
+    path, flushed = tmp_path / "last.ckpt", []
+
+    def fsync(descriptor):
+        file = Path(f"/proc/self/fd/{descriptor}").readlink()
+        flushed.append(("folder" if file == tmp_path else torch.load(file), path.exists()))
+
+    monkeypatch.setattr(os, "fsync", fsync)
+    save({"step": 1}, path)
+    assert flushed == [({"step": 1}, False), ("folder", True)]
+
+
+def test_a_filesystem_may_lack_fsync_but_a_failed_one_keeps_the_previous_checkpoint(tmp_path, monkeypatch):
+    def fail(number, descriptor):
+        raise OSError(number, os.strerror(number))
+
+    monkeypatch.setattr(os, "fsync", partial(fail, errno.EINVAL))
+    save({"step": 1}, tmp_path / "last.ckpt")
+    monkeypatch.setattr(os, "fsync", partial(fail, errno.EDQUOT))
+    with pytest.raises(OSError, match="quota"):
+        save({"step": 2}, tmp_path / "last.ckpt")
+    assert [torch.load(path) for path in tmp_path.iterdir()] == [{"step": 1}]
+
+
+def fit_with_asynchronous_writes(scenario, _):
+    scenario.trainer = {"plugins": [SlurmAutoEnv(), AsyncCheckpointIO()]}
+    scenario.new_trainer().fit(Model(scenario))
+
+
+def save_twice():
+    for name in ("first.ckpt", "queued.ckpt"):
+        current_trainer().save_checkpoint(name)
+
+
+def save_twice_and_fail_on_rank_1(failure):
+    save_twice()
+    if current_trainer().global_rank == 1:
+        wait_for("saving")
+        failure()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("failure", [kill, boom])
+def test_asynchronous_writes_are_finished_when_another_rank_fails(start, tmp_path, failure):
+    at = {"step2": {"all": partial(save_twice_and_fail_on_rank_1, failure)}}
+    job = start(main=fit_with_asynchronous_writes, save_seconds=4, at=at)
+    assert 0 not in job.finish(), job.output
+    assert [torch.load(path, weights_only=False)["global_step"] for path in tmp_path.glob("*.ckpt")] == [2, 2]
 
 
 def test_a_remote_path_still_works():
