@@ -19,6 +19,7 @@ if TYPE_CHECKING:
         SlurmAutoEnv,
     )
     from lightning_distinit.integrations.script import DistInfo
+    from lightning_distinit.integrations.steps import end_step
     from lightning_distinit.integrations.strategy import AffinityMixin
     from lightning_distinit.integrations.torch import init, shutdown
     from lightning_distinit.logs import configure_logging
@@ -45,6 +46,7 @@ __all__ = [
     "barrier",
     "broadcast",
     "configure_logging",
+    "end_step",
     "gather",
     "get_rank",
     "get_world_size",
@@ -71,6 +73,7 @@ _HOMES = {
     "barrier": "parallel.collectives",
     "broadcast": "parallel.collectives",
     "configure_logging": "logs",
+    "end_step": "integrations.steps",
     "gather": "parallel.collectives",
     "get_rank": "parallel.world",
     "get_world_size": "parallel.world",

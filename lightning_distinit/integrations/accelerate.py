@@ -17,6 +17,7 @@ from lightning_distinit.integrations.script import DistInfo, ScriptStart
 from lightning_distinit.launch import Launch
 from lightning_distinit.options import Duration, Options, parse_duration
 from lightning_distinit.parallel import seeding
+from lightning_distinit.run import loop
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,6 +38,8 @@ def setup(
     timeout: Duration = startup.DEFAULT_TIMEOUT,
     seed: int | None = None,
     launcher: str | None = None,
+    auto_requeue: bool = True,
+    requeue_signal: int | str | None = None,
     **options: Any,
 ) -> DistInfo:
     """Join the job and take a device and its cores. Call it before ``Accelerator()``, which makes the group.
@@ -48,10 +51,13 @@ def setup(
         timeout: For the other ranks to arrive. Collectives have Accelerate's own.
         seed: For Python, NumPy and torch, the same on all ranks.
         launcher: Forces a launcher, as ``DISTINIT_LAUNCHER`` does.
+        auto_requeue: Whether a Slurm job that reports its steps requeues itself on ``requeue_signal``.
+        requeue_signal: By name or number. SIGUSR1 by default.
         options: Those of ``AffinityDDPStrategy``, except ``preemption_checkpoint``.
     """
     own, chosen = session.current(), Options.without_trainer(options)
     timeout = parse_duration("timeout", timeout)
+    loop_config = loop.LoopConfig.parse(chosen, auto_requeue, requeue_signal)
     earlier = own.script_starts.get("setup")
     is_done = earlier is not None and not earlier.is_inherited
     if not is_done and accelerate_state.has_started():
@@ -66,6 +72,7 @@ def setup(
 
     launch = script.read_launch(launcher)
     cpu = cpu or _is_set("ACCELERATE_USE_CPU")
+    loop.prepare(own, loop_config)
 
     def start() -> None:
         _start_rank(script.read_launch(launcher), chosen, cpu, timeout, start)

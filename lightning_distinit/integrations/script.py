@@ -17,6 +17,7 @@ from lightning_distinit.launch import Launch, exports, publishing
 from lightning_distinit.launch.request import Request, own_gpus, unused_allocation
 from lightning_distinit.options import Options
 from lightning_distinit.parallel import backends
+from lightning_distinit.run import loop
 from lightning_distinit.run.run import Run, RunConfig
 
 
@@ -130,12 +131,19 @@ def start(launch: Launch, options: Options, backend: str, timeout: timedelta) ->
 
 
 def begin_run(options: Options) -> None:
-    """Nothing tells us where such a script's steps end, so its run only watches for stalls."""
+    """Until the script reports a step, its run only watches for stalls."""
     own = session.current()
     if own.monitor and options.stall_timeout:
         while own.runs and not own.runs[-1].config.has_steps:
             own.runs[-1].end()
         Run(own).begin(RunConfig(options.stall_timeout, has_steps=False), own.monitor)
+
+
+def begin_fabric_run(options: Options, environment: object) -> None:
+    """Only a ``SLURMEnvironment`` has settings for requeueing."""
+    requeueing = getattr(environment, "auto_requeue", False), getattr(environment, "requeue_signal", None)
+    loop.prepare(session.current(), loop.LoopConfig.parse(options, *requeueing))
+    begin_run(options)
 
 
 def devices_for(backend: str, launch: Launch) -> Sequence[torch.device]:

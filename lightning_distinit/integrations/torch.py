@@ -19,6 +19,7 @@ from lightning_distinit.integrations.script import DistInfo, ScriptStart
 from lightning_distinit.launch import Launch
 from lightning_distinit.options import Duration, Options, parse_duration
 from lightning_distinit.parallel import collectives, seeding
+from lightning_distinit.run import loop
 
 _log = logging.getLogger("lightning_distinit")
 
@@ -31,6 +32,8 @@ def init(
     init_method: str | None = None,
     *,
     start_method: str | None = None,
+    auto_requeue: bool = True,
+    requeue_signal: int | str | None = None,
     **options: Any,
 ) -> DistInfo:
     """Join the job, take a device and its cores, and make the process group. Call it on every rank.
@@ -42,10 +45,13 @@ def init(
         launcher: Forces a launcher, as ``DISTINIT_LAUNCHER`` does.
         init_method: A ``tcp://`` or ``file://`` URL at which torch makes the group, in place of our address.
         start_method: For ``multiprocessing``, unless one has been set.
+        auto_requeue: Whether a Slurm job that reports its steps requeues itself on ``requeue_signal``.
+        requeue_signal: By name or number. SIGUSR1 by default.
         options: Those of ``AffinityDDPStrategy``, except ``preemption_checkpoint``.
     """
     own, chosen = session.current(), Options.without_trainer(options)
     timeout = parse_duration("timeout", timeout)
+    loop_config = loop.LoopConfig.parse(chosen, auto_requeue, requeue_signal)
     own.teardown.wait_until_destroyed(timeout.total_seconds())
     _check_backend(backend)
     _set_start_method(start_method)
@@ -67,6 +73,7 @@ def init(
     if init_method not in (None, "env://") and not dist.is_initialized():
         _connect_at(init_method, launch, backend, timeout)
         launch = replace(script.read_launch(None), main_port=None)
+    loop.prepare(own, loop_config)
     info = script.start(launch, chosen, backend, timeout)
     startup.make_group(own, backend, timeout)
     startup.adopt_group(own, timeout)

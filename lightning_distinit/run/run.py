@@ -40,9 +40,17 @@ class RunConfig:
     """The reason for a stop that each signal gives."""
     checkpoint: str | Path | None = None
     """Where to save on SIGTERM, or ahead of Slurm's time limit."""
+    is_saved_by_script: bool = False
+    """If so, the run stops ahead of the time limit although it has no ``checkpoint``."""
     requeue: Requeue | None = None
     flush: Callable[[], None] = lambda: None
     """Called from another thread, with little time, when another rank has failed."""
+
+
+def end_failed_runs(session: Session) -> None:
+    """A run whose exception hooks have raised was never ended."""
+    while session.runs and session.runs[-1].error is not None:
+        session.runs[-1].end()
 
 
 class Run:
@@ -53,9 +61,7 @@ class Run:
     """
 
     def __init__(self, session: Session) -> None:
-        # A run whose exception hooks have raised was never ended.
-        while session.runs and session.runs[-1].error is not None:
-            session.runs[-1].end()
+        end_failed_runs(session)
         self.session, self.config = session, RunConfig()
         self.undo = ExitStack()
         """Closed when the run ends or raises."""
@@ -75,7 +81,7 @@ class Run:
         if self.is_nested:
             return
         self._take_charge()
-        if config.checkpoint and self.rank == 0:
+        if (config.checkpoint or config.is_saved_by_script) and self.rank == 0:
             is_over = threading.Event()
             self.undo.callback(is_over.set)
             slurm.watch_time_limit(is_over, lambda: self.request_stop(TIME_LIMIT))
@@ -130,9 +136,8 @@ class Run:
         self, stop: StopAt, step: int, save: Callable[[str | Path], None], barrier: Callable[[], None]
     ) -> None:
         """Save and requeue at the agreed point. The front end then exits with ``STOPPED_STATUS``."""
-        self.has_stopped, is_first = True, self.rank == 0
-        self._prepare_exit()
-        console.say(self.rank, f"stopping at step {step}: rank {stop.rank} on {stop.host} {stop.reason}")
+        self.announce_stop(stop, f"step {step}")
+        is_first = self.rank == 0
         requeue = self.config.requeue if stop.reason == REQUEUE else None
         if path := requeue.path if requeue else self.config.checkpoint:
             save(path)
@@ -146,6 +151,12 @@ class Run:
                 barrier()  # The first rank to exit may end the Slurm step.
         elif stop.reason == REQUEUE and is_first:
             console.say(self.rank, "the job is not requeued, because only fit can be resumed")
+
+    def announce_stop(self, stop: StopAt, where: str) -> None:
+        """From here on, no further signal disturbs the save or the exit."""
+        self.has_stopped = True
+        self._prepare_exit()
+        console.say(self.rank, f"stopping at {where}: rank {stop.rank} on {stop.host} {stop.reason}")
 
     def saving(self) -> AbstractContextManager[None]:
         return self.monitor.saving() if self.monitor else nullcontext()
@@ -162,15 +173,17 @@ class Run:
 
     def _take_charge(self) -> None:
         config, monitor, signals = self.config, self.monitor, self.session.signals
-        self.agreement = monitor.agreement if monitor else StopAgreement(0, None)
+        alone = self.session.lone_agreement = self.session.lone_agreement or StopAgreement(0, None)
+        self.agreement = monitor.agreement if monitor else alone
+        number = self.agreement.begin_run()
         signals.install(config.stop_signals, self._on_signal, monitor.wakeup if monitor else None)
         self.session.workers.signals = frozenset(config.stop_signals)
-        self.session.workers.switch(True)
+        self.session.workers.switch(config.has_steps)
         if monitor is None:
             return
         is_timed = config.stall_timeout and not introspection.is_in_debugger()
         started = RunStarted(
-            run=self.agreement.begin_run(),
+            run=number,
             stall_timeout=config.stall_timeout.total_seconds() if config.stall_timeout and is_timed else 0.0,
             has_steps=config.has_steps,
             watches_ctrl_c=signals.handles(signal.SIGINT) and not introspection.is_interactive(),
