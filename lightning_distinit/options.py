@@ -75,7 +75,7 @@ class Options:
         if self.preemption_checkpoint is not None:
             raise ValueError(
                 f"preemption_checkpoint={self.preemption_checkpoint!r} needs a Trainer, which knows what to"
-                " save and where a step ends. Leave it out, and save from a SIGTERM handler of your own."
+                " save and where a step ends. Leave it out, and call end_step(on_stop=save) after each step."
             )
 
 

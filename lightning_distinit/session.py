@@ -25,10 +25,12 @@ if TYPE_CHECKING:
     from lightning_distinit.integrations.script import ScriptStart
     from lightning_distinit.logs.prefix import RankPrefix
     from lightning_distinit.monitor.client import MonitorClient
+    from lightning_distinit.monitor.stop_agreement import StopAgreement
     from lightning_distinit.parallel.groups import Subgroups
     from lightning_distinit.rendezvous.address import Answers
     from lightning_distinit.rendezvous.exchange import Rendezvous
     from lightning_distinit.report import RankReport
+    from lightning_distinit.run.loop import LoopConfig
     from lightning_distinit.run.run import Run
     from lightning_distinit.teardown import GroupTeardown
     from lightning_distinit.threads import ThreadPool
@@ -64,6 +66,9 @@ class Session:
         self.monitor: MonitorClient | None = None
         self.runs: list[Run] = []
         """Those that are in progress, the innermost last."""
+        self.loop_config: LoopConfig | None = None
+        self.lone_agreement: StopAgreement | None = None
+        """That of a rank with no monitor. A stop that one run has not reached holds for the next."""
         self.signals = SignalHandlers()
         self.workers = WorkerShield()
         self.child_ranks: list[object] = []
@@ -147,6 +152,7 @@ class Session:
     def leave_job(self, *, in_fork: bool = False) -> None:
         """Leave as a healthy rank. A forked child only lets go of what it has inherited."""
         self.runs.clear()
+        self.lone_agreement = None
         self.signals.restore()
         self.leave_monitors(in_fork=in_fork)
         if self._teardown is not None:

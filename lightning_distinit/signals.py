@@ -102,6 +102,8 @@ class WorkerShield:
     """How this rank's loader workers treat the stop signals. ``run/workers.py`` applies it."""
 
     signals: frozenset[int] = frozenset()
+    loop_signals: frozenset[int] = frozenset()
+    """Those of a hand-written loop, whose first workers start before its run does."""
     shared_flag: Any = None
     """A byte in shared memory, which is set while the rank is in a run."""
     is_hurried: bool = False

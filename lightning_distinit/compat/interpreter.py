@@ -1,6 +1,8 @@
 """Python itself: the main thread's stack, uncaught exceptions, and the making of log records."""
 
+import atexit
 import logging
+import multiprocessing.util
 import sys
 import threading
 from collections.abc import Callable
@@ -21,8 +23,17 @@ def main_thread_frame() -> FrameType | None:
 
 def is_main_thread_handling_exception() -> bool:
     """Whether it is inside an ``except`` block, or a ``finally`` block that an exception has led to."""
-    handled: Any = sys._current_exceptions().get(threading.main_thread().ident or 0)  # type: ignore[attr-defined]
+    handled: Any = sys._current_exceptions().get(threading.main_thread().ident or 0)
     return handled not in (None, (None, None, None))  # Python 3.12 gives the exception, not a tuple.
+
+
+def when_script_ends(action: Callable[[], None]) -> None:
+    """Call ``action`` in the main thread, perhaps twice, before Python waits for threads and child processes.
+
+    ``atexit`` comes after the first wait, and never in a process of multiprocessing's. This has no undo.
+    """
+    getattr(threading, "_register_atexit", atexit.register)(action)
+    multiprocessing.util.Finalize(None, action, exitpriority=100)
 
 
 def on_uncaught_exception(undo: ExitStack, handler: UncaughtHandler) -> None:

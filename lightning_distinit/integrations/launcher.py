@@ -1,9 +1,10 @@
 """What surrounds a call of Lightning's launcher, which may start the other ranks."""
 
+import multiprocessing
 import os
 import signal
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any, TypeVar
 
 from torch.multiprocessing import ProcessExitedException
@@ -27,18 +28,22 @@ class InPlaceLauncher:
 
 
 @contextmanager
-def relaying_sigterm(launcher: Any) -> Iterator[None]:
+def relaying_sigterm() -> Iterator[None]:
     """For a process that only waits for the ranks that it started: their stop is its stop."""
     is_main = is_main_thread()
     earlier, pid = signal.getsignal(signal.SIGTERM), os.getpid()
+    others = set(multiprocessing.active_children())  # Fabric's launcher doesn't keep its processes.
 
     def relay(number: int, frame: Any) -> None:
         if callable(earlier):
             earlier(number, frame)
         if os.getpid() == pid:  # Forked ranks inherit this handler.
-            if not any(process.is_alive() for process in launcher.procs):
+            ranks = [child.pid for child in multiprocessing.active_children() if child not in others]
+            if not ranks:
                 raise SystemExit(STOPPED_STATUS)
-            launcher.kill(number)
+            for rank in filter(None, ranks):
+                with suppress(ProcessLookupError):
+                    os.kill(rank, number)
 
     if is_main:
         signal.signal(signal.SIGTERM, relay)

@@ -12,8 +12,8 @@ import torch
 import torch.distributed as dist
 
 from lightning_distinit import logs, session, startup
-from lightning_distinit.compat import lightning_checks, lightning_setup
-from lightning_distinit.integrations import group, packages, script, sharding
+from lightning_distinit.compat import lightning_checkpoints, lightning_checks, lightning_setup
+from lightning_distinit.integrations import group, packages, script, sharded_checkpoints, sharding
 from lightning_distinit.integrations.environment import (
     EnvironmentMixin,
     explain_missing_gpus,
@@ -28,6 +28,7 @@ from lightning_distinit.launch.request import Request, check_request, own_gpus
 from lightning_distinit.options import Duration, Options, did_you_mean, parse_duration
 from lightning_distinit.placement.affinity import Affinity
 from lightning_distinit.placement.loader import bind_workers, oversubscription
+from lightning_distinit.run import loop
 
 if TYPE_CHECKING:
 
@@ -195,7 +196,7 @@ class StrategyMixin(_Strategy):
             if not only_waits:
                 stack.enter_context(own.teardown.watching(lambda: getattr(launcher, "procs", ())))
             elif self._options.failure_guard:
-                stack.enter_context(relaying_sigterm(launcher))
+                stack.enter_context(relaying_sigterm())
             return launch(partial(self._run_in_rank, function), *args, **kwargs)
 
     def _run_in_rank(self, function: Callable[..., _T], *args: Any, **kwargs: Any) -> _T:
@@ -236,7 +237,7 @@ class StrategyMixin(_Strategy):
         own.binding.gloo.update()  # A device mesh has groups of its own.
 
     def _begin_run(self) -> None:
-        script.begin_run(self._options)
+        script.begin_fabric_run(self._options, self.cluster_environment)
 
     def setup_distributed(self) -> None:
         with group.making_group(self, self._backend):
@@ -275,6 +276,7 @@ class StrategyMixin(_Strategy):
 
     def save_checkpoint(self, *args: Any, **kwargs: Any) -> None:
         with ExitStack() as stack:
+            usual = None
             with suppress(NotImplementedError):  # Fabric's sharded strategies have no writer.
                 usual = self.checkpoint_io
                 if type(usual) is packages.package_of(type(self)).plugin("TorchCheckpointIO"):
@@ -282,7 +284,9 @@ class StrategyMixin(_Strategy):
                     self.checkpoint_io = self._atomic_writer()
             if monitor := session.current().monitor:
                 stack.enter_context(monitor.saving())
-            super().save_checkpoint(*args, **kwargs)
+            sharded_checkpoints.save(self, super().save_checkpoint, *args, **kwargs)
+            if monitor and (written := lightning_checkpoints.pending_writes(usual)):
+                monitor.saving_until(written)
 
     def _atomic_writer(self) -> object:
         return packages.package_of(type(self)).ours("_AtomicCheckpointIO")()
@@ -367,6 +371,8 @@ class AffinityMixin(StrategyMixin):
         trainer: Any = getattr(function, "__self__", None)
         if not hasattr(trainer, "fit_loop"):  # The user has called the launcher directly.
             return function(*args, **kwargs)
+        if trainer.state.fn == "fit":  # It saves its own state at a stop. An evaluation is part of the loop.
+            loop.end_loop(session.current())
         run = TrainerRun(session.current(), trainer, self._options)
         try:
             return run.call(partial(function, *args, **kwargs))

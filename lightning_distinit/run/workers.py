@@ -3,13 +3,16 @@
 torch lets a worker die of a SIGTERM that isn't from its parent, and the rank then fails before it can save.
 So workers start with the stop signals blocked, and ignore them while the rank is in a run. Outside a run,
 SIGTERM ends them as usual, which multiprocessing relies on at exit.
+
+Nobody knows whether a hand-written loop will report its steps until it reports the first. Workers that start
+before that stay as torch has made them, until their rank sends them ``_BEGIN_SHIELD``.
 """
 
 import copy
 import multiprocessing
 import os
 import signal
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from multiprocessing.context import ForkProcess, SpawnProcess
 from multiprocessing.process import BaseProcess
 from typing import Any
@@ -17,9 +20,11 @@ from typing import Any
 from torch.utils.data import DataLoader
 
 from lightning_distinit import session
-from lightning_distinit.compat import dataloader
+from lightning_distinit.compat import dataloader, loader_iterators
 
 _SECONDS_IN_A_HURRY = 0.2
+#: A signal that a process ignores unless it has a handler.
+_BEGIN_SHIELD = getattr(signal, "SIGURG", 0)
 
 
 def shield_workers(undo: ExitStack, loader: DataLoader[Any]) -> None:
@@ -37,12 +42,34 @@ def shield_workers(undo: ExitStack, loader: DataLoader[Any]) -> None:
     undo.callback(setattr, loader, "multiprocessing_context", context)
 
 
+def prepare_for_loop(own: session.Session, signals: frozenset[int]) -> None:
+    """From now on, every loader's workers can be shielded from these signals."""
+    own.workers.loop_signals = signals
+    if own.is_first("shield every loader"):
+        loader_iterators.around_start_of_workers(own.undo, _shield_unless_shielded)
+
+
+def shield_early_workers() -> None:
+    """A hand-written loop has reported its first step."""
+    for child in multiprocessing.active_children():
+        if isinstance(child, _Shielded) and child.is_early and child.pid:
+            with suppress(ProcessLookupError):
+                os.kill(child.pid, _BEGIN_SHIELD)
+
+
+def _shield_unless_shielded(undo: ExitStack, loader: DataLoader[Any]) -> None:
+    if not issubclass(getattr(loader.multiprocessing_context, "Process", object), _Shielded):
+        shield_workers(undo, loader)
+
+
 class _Shielded(BaseProcess):
     """A worker process that handles the stop signals itself."""
 
     def start(self) -> None:
         self.shield = session.current().workers
-        mask = signal.pthread_sigmask(signal.SIG_BLOCK, self.shield.signals)
+        self.is_early = not any(run.config.has_steps for run in session.current().runs)
+        blocked = [_BEGIN_SHIELD] if self.is_early else self.shield.signals
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, blocked)
         try:
             super().start()
         finally:
@@ -50,8 +77,16 @@ class _Shielded(BaseProcess):
 
     def run(self) -> None:
         with ExitStack() as undo:
-            dataloader.after_worker_signal_handlers(undo, self._take_signals)
+            dataloader.after_worker_signal_handlers(
+                undo, self._wait_for_loop if self.is_early else self._take_signals
+            )
             super().run()
+
+    def _wait_for_loop(self) -> None:
+        self.shield.signals = self.shield.loop_signals
+        signal.signal(_BEGIN_SHIELD, lambda number, frame: self._take_signals())
+        signal.siginterrupt(_BEGIN_SHIELD, False)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, [_BEGIN_SHIELD])
 
     def _take_signals(self) -> None:
         for number in self.shield.signals:
