@@ -34,6 +34,8 @@ def shield_workers(undo: ExitStack, loader: DataLoader[Any]) -> None:
     method = method or multiprocessing.get_all_start_methods()[0]
     if method not in _PROCESSES:  # A fork server is the user's too, and would pass the mask on to all.
         return
+    if context and context.Process not in (ForkProcess, SpawnProcess, multiprocessing.Process):
+        return  # It is shielded already, or the user needs workers of that class.
     if shield.shared_flag is None:
         shield.shared_flag = multiprocessing.RawValue("b", True)
     shielded: Any = copy.copy(context or multiprocessing.get_context(method))
@@ -46,7 +48,7 @@ def prepare_for_loop(own: session.Session, signals: frozenset[int]) -> None:
     """From now on, every loader's workers can be shielded from these signals."""
     own.workers.loop_signals = signals
     if own.is_first("shield every loader"):
-        loader_iterators.around_start_of_workers(own.undo, _shield_unless_shielded)
+        loader_iterators.around_start_of_workers(own.undo, shield_workers)
 
 
 def shield_early_workers() -> None:
@@ -55,11 +57,6 @@ def shield_early_workers() -> None:
         if isinstance(child, _Shielded) and child.is_early and child.pid:
             with suppress(ProcessLookupError):
                 os.kill(child.pid, _BEGIN_SHIELD)
-
-
-def _shield_unless_shielded(undo: ExitStack, loader: DataLoader[Any]) -> None:
-    if not issubclass(getattr(loader.multiprocessing_context, "Process", object), _Shielded):
-        shield_workers(undo, loader)
 
 
 class _Shielded(BaseProcess):

@@ -1,6 +1,7 @@
 """``end_step`` in hand-written loops."""
 
 import atexit
+import multiprocessing
 import os
 import signal
 import threading
@@ -9,6 +10,7 @@ from functools import partial
 
 import pytest
 import torch
+from torch.utils.data import DataLoader
 
 import lightning_distinit as distinit
 from tests.ending.scenario import Model, Scenario
@@ -94,6 +96,30 @@ def test_a_script_that_reports_no_step_dies_of_sigterm_and_so_do_its_workers(sta
     job.signal(signal.SIGTERM, [process.pid for process in job.processes() if process.pid != rank])
     assert job.finish() == [1]
     assert "is killed by signal: Terminated" in job.output
+
+
+class OwnProcess(multiprocessing.context.ForkProcess):
+    pass
+
+
+class OwnContext(multiprocessing.context.ForkContext):
+    Process = OwnProcess
+
+
+def is_in_own_process(_):
+    return isinstance(multiprocessing.current_process(), OwnProcess)
+
+
+def load_with_each_context():
+    distinit.init("gloo")
+    for context in (None, OwnContext()):
+        loader = DataLoader([0], num_workers=1, collate_fn=is_in_own_process, multiprocessing_context=context)
+        assert list(loader) == [context is not None]
+        assert loader.multiprocessing_context is context
+
+
+def test_a_loader_keeps_its_own_context():
+    succeed(load_with_each_context, [{}])
 
 
 @slow
