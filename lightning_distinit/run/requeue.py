@@ -1,60 +1,155 @@
-"""Where a requeued job's checkpoint goes, and which checkpoint the job resumes from."""
+"""Where a requeued job's checkpoint goes, and which checkpoint the restarted job resumes from."""
 
 import logging
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
+from dataclasses import dataclass
+from itertools import count
 from pathlib import Path
-from typing import Any
 
-from fsspec.core import url_to_fs
-
-from lightning_distinit.run import slurm
+from lightning_distinit.run import paths, slurm
+from lightning_distinit.run.fit_identity import FitIdentity
+from lightning_distinit.run.job_record import FitRecord, JobRecord
 from lightning_distinit.session import Session
 
 _log = logging.getLogger("lightning_distinit")
 
 
+@dataclass(frozen=True)
+class Saved:
+    """What a checkpoint says of itself."""
+
+    step: int = 0
+    fit: str | None = None
+    """The ``Requeue.fit`` that wrote it, or ``None`` if the file can't be read."""
+
+
 class Requeue:
-    """For one fit. The file is named for the job, and for which of the script's fits this is."""
+    """For one fit. Every rank has one, but only rank 0 calls ``begin``, and so keeps the job's record."""
 
     def __init__(self, session: Session, job: str, folder: str) -> None:
-        self._job, self._is_resuming = job, False
+        self._session, self._job, self._folder = session, job, folder
         session.fit_counts[folder] += 1
-        # Not hpc_ckpt_*, from which Lightning would resume any other job in that folder.
-        name = f"slurm-{job}-fit{session.fit_counts[folder]}.ckpt"
-        self.path = os.path.join(folder, name)  # noqa: PTH118  # The folder may be a URL.
+        self._number, self._label = session.fit_counts[folder], job
+        self._record = JobRecord(job)
+        self._own: FitRecord | None = None
+        self._others: list[FitRecord] = []
+        self._may_resume = False
+        self.path = self._path(self._number)
+        self.fit: str | None = None
+        """Names this fit of this job, in every attempt."""
+        self.has_run_before = False
+        """In an earlier attempt, an earlier step or a try that failed."""
+        self.hand_over: Callable[[], None] | None = None
+        """Requeues the job in place of ``scontrol``."""
 
-    def choose(self, requested: str | Path | None, step_of: Callable[[str | Path], int]) -> str | Path | None:
-        """This job's own checkpoint, unless the one that the script asks for is further on."""
-        own = url_to_fs(self.path)[0]
-        if not slurm.was_requeued() or not own.exists(self.path):
-            return requested
-        if requested and (other := url_to_fs(str(requested))[0]).exists(requested):
-            is_newer = other.modified(requested) > own.modified(self.path)
-            if is_newer and step_of(requested) > step_of(self.path):
-                return requested
-        self._is_resuming = True
-        return self.path
+    def begin(self, identity: FitIdentity, *, is_resume_asked: bool = False) -> None:
+        """Find this fit in the job's record, or add it. ``is_resume_asked``: even within one attempt.
 
-    def warn_of_changes(self, before: Mapping[str, Any], now: Mapping[str, Any]) -> None:
-        """Compare hyperparameters: a sweep that has moved on would resume from another trial."""
-        numbers = [name for name, value in now.items() if isinstance(value, int | float) and name in before]
-        changes = [
-            f"{name} was {before[name]} and is {now[name]}" for name in numbers if before[name] != now[name]
-        ]
-        if changes and self._is_resuming:
-            _log.warning(
-                "lightning-distinit: The requeued job resumes from %s, but %s. If this is another trial, give"
-                " each its own default_root_dir.",
-                self.path,
-                ", ".join(changes),
-            )
+        Fits with one identity are numbered, but only a fit that has finished moves the count on. One that
+        follows a failed fit is taken for a retry of it.
+        """
+        fits, attempt = self._record.read(), slurm.restart_count()
+        done = {name for name, fit in fits.items() if fit.is_finished and fit.attempt == attempt}
+        name = next(name for number in count(1) if (name := f"{identity.key}-{number}") not in done)
+        own = fits.pop(name, None)
+        self._others, self.has_run_before = list(fits.values()), own is not None
+        is_restart = attempt > 0 and (own is None or own.attempt != attempt or own.is_requeued)
+        self._may_resume = is_restart or (is_resume_asked and own is not None)
+        if own is None:
+            own = FitRecord(name, identity.model, self._free_path(identity, attempt), attempt)
+        elif not self._may_resume:
+            own.checkpoints = {}
+        own.attempt, own.is_finished, own.is_requeued = attempt, False, is_restart
+        self._own, self.path, self.fit = own, own.path, f"{self._job}/{name}"
+        self._write()
+
+    def choose(self, requested: str | Path | None, read: Callable[[str | Path], Saved]) -> str | None:
+        """This fit's newest checkpoint, unless the one that the script asks for is newer and further on."""
+        own = self._newest(read) if self._may_resume else None
+        if not own and not requested:
+            self._warn_of_fresh_start()
+        if own and requested and paths.exists(requested):
+            is_newer = paths.modified(requested) > paths.modified(own)
+            if is_newer and read(requested).step > read(own).step:
+                return None
+        return own
+
+    def add_checkpoint(self, path: str | Path, step: int) -> None:
+        """Call before the file is written, so that a kill can't leave a checkpoint that is not listed."""
+        if self._own:
+            self._own.add_checkpoint(paths.absolute(path), step)
+            self._write()
+
+    def finish(self, step: int) -> None:
+        """A restarted job runs this fit again. It must then take a step, or it would have no metrics."""
+        if own := self._own:
+            own.is_finished = True
+            own.checkpoints = {path: at for path, at in own.checkpoints.items() if at < step}
+            self._write()
 
     def submit(self) -> None:
-        if problem := slurm.requeue(self._job):
+        if self._own:
+            self._own.is_requeued = True
+            self._write()
+        if self.hand_over:
+            self.hand_over()
+        elif problem := slurm.requeue(self._job):
             _log.warning(
                 "lightning-distinit: Job %s was not requeued (%s). To go on, pass ckpt_path=%r to fit.",
                 self._job,
                 problem,
                 self.path,
+            )
+
+    def _path(self, number: int) -> str:
+        # Not hpc_ckpt_*, from which Lightning would resume any other job in that folder.
+        name = f"slurm-{self._label}-fit{number}.ckpt"
+        return paths.absolute(os.path.join(self._folder, name))  # noqa: PTH118  # The folder may be a URL.
+
+    def _free_path(self, identity: FitIdentity, attempt: int) -> str:
+        """A file of no other fit, except one that was interrupted in this very place and may have changed."""
+        self._label = slurm.display_name(self._job)
+        usual = self._path(self._number)
+        taken = {
+            fit.path
+            for fit in self._others
+            if fit.is_finished or fit.attempt == attempt or (fit.path, fit.model) != (usual, identity.model)
+        }
+        return next(path for number in count(self._number) if (path := self._path(number)) not in taken)
+
+    def _newest(self, read: Callable[[str | Path], Saved]) -> str | None:
+        """Another job may have overwritten a ``last.ckpt``. No other job writes to ``self.path``."""
+        listed = reversed(self._own.checkpoints) if self._own else ()
+        for path in filter(paths.exists, (*listed, self.path)):
+            if path == self.path or read(path).fit in (self.fit, None):
+                return path
+        return None
+
+    def _warn_of_fresh_start(self) -> None:
+        """Not for a fit that follows one which has resumed: the job had not come this far."""
+        attempt = slurm.restart_count()
+        if any(fit.attempt == attempt and fit.is_finished and fit.is_requeued for fit in self._others):
+            return
+        if not slurm.was_requeued(self._job):
+            return
+        text = f"Job {self._job} was restarted, but this fit has no checkpoint, and starts from step 0."
+        unfinished = (path for fit in self._others if not fit.is_finished for path in fit.checkpoints)
+        if found := [path for path in unfinished if paths.exists(path)]:
+            text += (
+                f" {found[-1]} is from a fit with another command line, default_root_dir, model or"
+                " hyperparameters. If that is this fit, make them the same in every attempt."
+            )
+        self._session.warn_once(text)
+
+    def _write(self) -> None:
+        try:
+            if self._own:
+                self._record.write(self._own)
+        except OSError as error:
+            self._session.warn_once(
+                f"The job's checkpoints can't be listed in {self._record.folder} ({error.strerror}). If the"
+                f" job is restarted, it finds only {self.path}, and only with the same default_root_dir."
+                " Submit it from a folder to which its nodes can write.",
+                key="job record",
             )

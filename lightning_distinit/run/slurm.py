@@ -1,5 +1,9 @@
-"""What we ask of Slurm itself: the job's end time, and a requeue."""
+"""What we ask of Slurm itself: which job this is, its end time, and a requeue.
 
+A job inherits the ``SLURM_ARRAY_*`` variables and ``SLURM_RESTART_COUNT`` from a job that submits it.
+"""
+
+import logging
 import os
 import re
 import subprocess
@@ -7,19 +11,33 @@ import threading
 import time
 from collections.abc import Callable
 
+_log = logging.getLogger("lightning_distinit")
 _SECONDS_AHEAD = 60.0
 _SECONDS_FOR_COMMAND = 60.0
 
 
 def job_name() -> str | None:
-    """What ``scontrol`` calls this job. An array's own id would stand for all of its tasks."""
-    array, task = os.environ.get("SLURM_ARRAY_JOB_ID"), os.environ.get("SLURM_ARRAY_TASK_ID")
-    name = f"{array}_{task}" if array and task else os.environ.get("SLURM_JOB_ID", "")
-    return name if re.fullmatch(r"[0-9]+(_[0-9]+)?", name) else None
+    """What ``scontrol`` calls this job. One task has its array's id, which alone would stand for them all."""
+    job = os.environ.get("SLURM_JOB_ID", "")
+    if job == os.environ.get("SLURM_ARRAY_JOB_ID"):
+        job = _array_task() or job
+    return job if _is_name(job) else None
 
 
-def was_requeued() -> bool:
-    return os.environ.get("SLURM_RESTART_COUNT", "0") not in ("", "0")
+def display_name(job: str) -> str:
+    """The job as ``squeue`` shows it, which for an array's task is ``ARRAY_TASK``."""
+    task = _array_task()
+    return task if task and task != job and _ask(job, "--format=%i") != job else job
+
+
+def restart_count() -> int:
+    text = os.environ.get("SLURM_RESTART_COUNT", "")
+    return int(text) if re.fullmatch(r"[0-9]{1,9}", text) else 0
+
+
+def was_requeued(job: str) -> bool:
+    """Slower than ``restart_count``, but not misled by an inherited count."""
+    return restart_count() > 0 and _ask(job, "--Format=RestartCnt") != "0"
 
 
 def requeue(job: str) -> str | None:
@@ -35,14 +53,23 @@ def requeue(job: str) -> str | None:
 
 
 def watch_time_limit(is_over: threading.Event, warn: Callable[[], None]) -> None:
-    """Call ``warn`` a minute before ``SLURM_JOB_END_TIME``, or halfway there if that is later."""
+    """Call ``warn`` a minute before the job's time limit, or halfway there if that is later."""
     text, job = os.environ.get("SLURM_JOB_END_TIME", ""), job_name()
-    if not re.fullmatch(r"[0-9]{1,12}", text) or int(text) <= time.time():
+    given = float(text) if re.fullmatch(r"[0-9]{1,12}", text) else None
+    # submitit has Slurm signal the job ahead of its limit. An earlier stop would keep it from requeueing.
+    if not (job or given) or os.environ.get("SUBMITIT_EXECUTOR") == "slurm":
         return
 
     def watch() -> None:
-        # The variable stays as it is when an administrator extends the job.
-        end, reported = float(text), _reported_end(job)
+        # Slurm 22.05 doesn't set the variable, and it stays as it is when an administrator extends the job.
+        reported = _reported_end(job)
+        if (end := given or reported) is None:
+            _log.warning(
+                "lightning-distinit: The job can't stop ahead of its time limit: SLURM_JOB_END_TIME is not"
+                " set, and squeue gave no end time. Use sbatch --signal=TERM@120 to have Slurm stop it."
+            )
+        if end is None or end <= time.time():
+            return
         margin = min(_SECONDS_AHEAD, (end - time.time()) / 2)
         while not is_over.wait(min(threading.TIMEOUT_MAX, max(0.0, end - margin - time.time()))):
             latest = _reported_end(job) if reported else None
@@ -54,12 +81,26 @@ def watch_time_limit(is_over: threading.Event, warn: Callable[[], None]) -> None
     threading.Thread(target=watch, name="distinit-time-limit", daemon=True).start()
 
 
+def _array_task() -> str | None:
+    name = f"{os.environ.get('SLURM_ARRAY_JOB_ID')}_{os.environ.get('SLURM_ARRAY_TASK_ID')}"
+    return name if _is_name(name) else None
+
+
+def _is_name(text: str) -> bool:
+    return bool(re.fullmatch(r"[0-9]+(_[0-9]+)?", text))
+
+
 def _reported_end(job: str | None) -> float | None:
-    try:
-        answer = _run(["squeue", "--noheader", "--format=%e", f"--jobs={job}"], timeout=5).stdout.strip()
-    except (OSError, subprocess.TimeoutExpired):
-        return None
+    answer = _ask(job, "--format=%e") if job else ""
     return float(answer) if answer.isdecimal() else float("inf") if answer in ("NONE", "Unknown") else None
+
+
+def _ask(job: str, field: str) -> str:
+    """One field of the job from ``squeue``, or nothing if that is missing, fails or takes long."""
+    try:
+        return _run(["squeue", "--noheader", field, f"--jobs={job}"], timeout=5).stdout.strip()
+    except (OSError, subprocess.TimeoutExpired):
+        return ""
 
 
 def _run(command: list[str], timeout: float = _SECONDS_FOR_COMMAND) -> subprocess.CompletedProcess[str]:
