@@ -1,12 +1,10 @@
 """Lightning's Trainer while it runs. Each patch changes one Trainer, not its class."""
 
-import sys
 from collections.abc import Callable
 from contextlib import ExitStack
-from types import SimpleNamespace
 from typing import Any
 
-from lightning_distinit.compat.patching import patch, patch_method
+from lightning_distinit.compat.patching import patch_method
 
 
 def take_over_signals(
@@ -67,38 +65,6 @@ def restore_signal_handlers(trainer: Any) -> None:
 def is_tuners_exit(error: BaseException) -> bool:
     """The Tuner ends a fit with an exception, which Lightning takes for a normal end."""
     return type(error).__name__ == "_TunerExitException"
-
-
-def take_over_resuming(undo: ExitStack, trainer: Any, choose: Callable[[Any, Any], Any]) -> None:
-    """Load ``choose(requested, hpc_path)``, which is called once the ranks have joined.
-
-    Under Slurm, and with no ``ckpt_path``, Lightning would load any ``hpc_ckpt_*`` that it finds, even
-    another job's. That file is ``hpc_path``.
-    """
-    connector: Any = getattr(trainer, "_checkpoint_connector", None)
-    if not all(hasattr(type(connector), name) for name in ("_select_ckpt_path", "_hpc_resume_path")):
-        return
-    module, select, start = (
-        sys.modules[type(connector).__module__],
-        connector._select_ckpt_path,
-        connector.resume_start,
-    )
-
-    def select_path(state_fn: Any, ckpt_path: Any, *args: Any, **kwargs: Any) -> Any:
-        is_open = ckpt_path is None and not getattr(connector, "_user_managed", False)
-        hpc_path = connector._hpc_resume_path if is_open and module.SLURMEnvironment.detect() else None
-        only_once = undo.enter_context(ExitStack())
-
-        def start_from_choice(requested: Any = None, *args: Any, **kwargs: Any) -> None:
-            only_once.close()  # Callbacks may restore other checkpoints later.
-            start(choose(requested, hpc_path), *args, **kwargs)
-
-        patch_method(only_once, connector, "resume_start", start_from_choice)
-        with ExitStack() as meanwhile:
-            patch(meanwhile, module, "SLURMEnvironment", SimpleNamespace(detect=lambda: False))
-            return select(state_fn, ckpt_path, *args, **kwargs)
-
-    patch_method(undo, connector, "_select_ckpt_path", select_path)
 
 
 def skip_checkpoints_if(undo: ExitStack, trainer: Any, must_skip: Callable[[Any], bool]) -> None:

@@ -378,10 +378,16 @@ class AffinityMixin(StrategyMixin):
         if run := self._run:
             run.on_ranks_joined()
 
+    def setup_environment(self) -> None:
+        super().setup_environment()
+        if run := self._run:
+            run.requeue.on_group_made()
+
     def load_checkpoint(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
         checkpoint: dict[str, Any] = super().load_checkpoint(*args, **kwargs)
         if run := self._run:
             run.on_load_checkpoint(checkpoint)
+            run.requeue.on_load_checkpoint(checkpoint)
         return checkpoint
 
     def process_dataloader(self, dataloader: Any) -> Any:
@@ -441,6 +447,7 @@ class AffinityMixin(StrategyMixin):
     ) -> None:
         if run := self._run:
             run.on_save_checkpoint(checkpoint)
+            run.requeue.on_save_checkpoint(checkpoint, filepath)
         super().save_checkpoint(checkpoint, filepath, storage_options)
 
     # After an exception, callbacks that save use these three, and would wait for ranks that never come.

@@ -51,9 +51,9 @@ class TrainerRun(Run):
             checkpoint=options.preemption_checkpoint if self._is_fit else None,
             flush=self._flush_loggers,
         )
-        self._requeue = TrainerRequeue(self, trainer)
+        self.requeue = TrainerRequeue(self, trainer)
         if options.failure_guard and not self.is_nested:
-            self._requeue.take_over()
+            self.requeue.take_over()
 
     def call(self, function: Callable[[], _T]) -> _T:
         """After an exception the run lasts through Lightning's hooks, until the strategy's teardown."""
@@ -97,7 +97,6 @@ class TrainerRun(Run):
             return
         self._resumption = data_position.Resumption(self.trainer, checkpoint)
         self.undo.callback(self._resumption.finish)
-        self._requeue.on_load_checkpoint(checkpoint)
         # We give this warning ourselves, where it is true.
         warnings.filterwarnings(
             "ignore", "You're resuming from a checkpoint that ended before the epoch ended"
@@ -149,7 +148,6 @@ class TrainerRun(Run):
         self._stop_if(self.pass_evaluation_batch())
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        self._requeue.on_save_checkpoint(checkpoint)
         if self._is_resumable:
             is_stop = self.has_stopped and self.error is None
             data_position.record(checkpoint, self.trainer, self._shapes, is_stop=is_stop)
