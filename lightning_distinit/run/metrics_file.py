@@ -3,7 +3,7 @@
 import csv
 import io
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterable
 from itertools import takewhile
 
 from fsspec.core import url_to_fs
@@ -49,7 +49,7 @@ class MetricsFile:
             self._filesystem.rm_file(self._name)
         return columns
 
-    def is_there(self, metrics: Mapping[str, object], step: int | None) -> bool:
+    def is_there(self, metrics: Iterable[str], step: int | None) -> bool:
         """Whether the file has this row already, as when the resumed job repeats a validation."""
         row = (str(step), frozenset({*metrics, "step"}))
         if not self._may_recur[row]:

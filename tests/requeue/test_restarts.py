@@ -1,6 +1,7 @@
 """A job that is stopped and restarted is one run. These tests only set Slurm's variables."""
 
 import os
+import re
 import shutil
 from contextlib import suppress
 from fractions import Fraction
@@ -15,7 +16,7 @@ from lightning.pytorch.loggers import CSVLogger, Logger
 from tests.ending.job import Job
 from tests.requeue.project import Project, ask_to_requeue, check_one_run, noted, rows_of, run
 from tests.support.actions import ask_to_stop, kill
-from tests.support.processes import free_port
+from tests.support.processes import ROOT, free_port
 from tests.support.scripts import python
 
 slow = pytest.mark.slow
@@ -230,7 +231,9 @@ def log_before_and_after(project):
 
 
 @slow
-def test_a_logger_that_the_script_has_used_goes_back_to_the_log_and_stays_there(attempt, tmp_path, undisturbed):
+def test_a_logger_that_the_script_has_used_goes_back_to_the_log_and_stays_there(
+    attempt, tmp_path, undisturbed
+):
     project = Project(at={5: ask_to_requeue}, main=log_before_and_after)
     attempt(project, 0, STOPPED)
     attempt(project, 1, DONE)
@@ -282,3 +285,13 @@ def test_folders_that_only_a_requeue_needs_get_a_warning_each(attempt, tmp_path)
     output = attempt(project, 0, DONE, SLURM_SUBMIT_DIR=tmp_path / "file")
     assert output.count("can't save a checkpoint when it is requeued") == 1
     assert output.count("checkpoints can't be listed in") == 1
+
+
+@slow
+def test_the_hydra_example_learns_with_ranks_that_lightning_starts(start, tmp_path):
+    command = [ROOT / "examples/hydra_project/train.py", "trainer.devices=2", "trainer.accelerator=cpu"]
+    job = start(launcher=[{}], command=command)
+    assert job.finish(150) == [0], job.output
+    (loss,) = re.findall(r"The best validation loss is ([\d.]+), in", job.output)
+    assert float(loss) < 0.05  # A straight line reaches 0.17.
+    assert len(list(tmp_path.rglob("metrics.csv"))) == 1
