@@ -393,6 +393,11 @@ class AffinityMixin(StrategyMixin):
             run.on_ranks_joined()
             self._recording = run.recording or self._recording
 
+    def setup_environment(self) -> None:
+        super().setup_environment()
+        if run := self._run:
+            run.requeue.on_group_made()
+
     def load_checkpoint(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
         checkpoint: dict[str, Any] = super().load_checkpoint(*args, **kwargs)
         if run := self._run:
@@ -455,9 +460,9 @@ class AffinityMixin(StrategyMixin):
     def save_checkpoint(
         self, checkpoint: dict[str, Any], filepath: str | Path, storage_options: Any = None
     ) -> None:
-        if (run := self._run) and run.recording is self._recording:
+        if run := self._run:
             run.on_save_checkpoint(checkpoint, filepath)
-        elif self._recording:  # After its fit.
+        if self._recording and not (run and run.recording):  # After its fit.
             self._recording.add_to(checkpoint, filepath)
         super().save_checkpoint(checkpoint, filepath, storage_options)
 

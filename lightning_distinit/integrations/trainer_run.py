@@ -52,9 +52,9 @@ class TrainerRun(Run):
             checkpoint=options.preemption_checkpoint if self._is_fit else None,
             flush=self._flush_loggers,
         )
-        self._requeue = TrainerRequeue(self, trainer)
+        self.requeue = TrainerRequeue(self, trainer)
         if options.failure_guard and not self.is_nested:
-            self._requeue.take_over()
+            self.requeue.take_over()
 
     def call(self, function: Callable[[], _T]) -> _T:
         """After an exception the run lasts through Lightning's hooks, until the strategy's teardown."""
@@ -100,8 +100,7 @@ class TrainerRun(Run):
         if self._has_started or lightning_hooks.running_hook(self.trainer):
             return
         self._has_started = True
-        if self._is_resumable:
-            self._requeue.on_load_checkpoint(checkpoint)
+        self.requeue.on_load_checkpoint(checkpoint)
         if self.recording and lightning_restart.has_begun(checkpoint):
             self._resumption = Resumption(
                 self.recording, checkpoint, weights_only=weights_only, on_progress=self.note_progress
@@ -147,7 +146,7 @@ class TrainerRun(Run):
         self._stop_if(self.pass_evaluation_batch())
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any], path: str | Path) -> None:
-        self._requeue.on_save_checkpoint(checkpoint)
+        self.requeue.on_save_checkpoint(checkpoint, path)
         if self.recording:
             self.recording.add_to(
                 checkpoint,
@@ -156,10 +155,6 @@ class TrainerRun(Run):
                 is_alone=not self.may_use_collectives(),
                 on_progress=self.note_progress,
             )
-
-    @property
-    def _is_resumable(self) -> bool:
-        return bool(self.config.checkpoint or self.config.requeue)
 
     def _run_fit_loop(self, original: Callable[[], None]) -> None:
         recording = cast(Recording, self.recording)
