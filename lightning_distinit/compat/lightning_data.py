@@ -87,10 +87,20 @@ def is_cycling(trainer: Any) -> bool:
     return bool(trainer.fit_loop._combined_loader._mode == "max_size_cycle")
 
 
-def loader_states_in(checkpoint: dict[str, Any], *, remove: bool = False) -> list[Any]:
+def loader_states_in(checkpoint: dict[str, Any]) -> list[Any]:
     """What Lightning has collected from this rank's stateful loaders. Its file has only rank 0's."""
-    states = checkpoint.get("loops", {}).get("fit_loop", {}).get("state_dict", {})
-    return list((states.pop if remove else states.get)("combined_loader", ()))
+    return list(checkpoint["loops"]["fit_loop"].get("state_dict", {}).get("combined_loader", ()))
+
+
+def hide_loader_states(checkpoint: dict[str, Any]) -> None:
+    """Keep Lightning from giving every rank those states. It changes only the outermost dictionary."""
+    loops = checkpoint["loops"]
+    others = {
+        name: one
+        for name, one in loops["fit_loop"].get("state_dict", {}).items()
+        if name != "combined_loader"
+    }
+    checkpoint["loops"] = loops | {"fit_loop": loops["fit_loop"] | {"state_dict": others}}
 
 
 def _loop_of(trainer: Any, stage: str) -> Any:

@@ -26,6 +26,11 @@ class Point(str, Enum):
     BETWEEN_BATCHES = "between batches"
     EPOCH_END = "on_train_epoch_end"
     BETWEEN_EPOCHS = "between epochs"
+    FIT_END = "on_train_end"
+
+    @property
+    def is_outside_epochs(self) -> bool:
+        return self in (Point.BETWEEN_EPOCHS, Point.FIT_END)
 
 
 @dataclass(frozen=True)
@@ -130,17 +135,17 @@ class Restart:
     def run(self, original: Callable[[], None]) -> None:
         """In place of the fit loop's ``run``, once it has its loaders."""
         loop = self.trainer.fit_loop
-        is_finished = self.point is Point.BETWEEN_EPOCHS or (
-            self.point is Point.EPOCH_END and not self.pending
-        )
-        if not loop.max_batches or self.trainer.limit_train_batches == 0 or (is_finished and loop.done):
+        if not loop.max_batches or self.trainer.limit_train_batches == 0:
+            return
+        if self.point is Point.FIT_END and loop.done:
+            self.restore()
             return
         torch.set_grad_enabled(True)
         if self.point is Point.EPOCH_END:
             loop.epoch_progress.total.processed -= 1
             loop.epoch_progress.current.processed -= 1
         loop.on_run_start()
-        if self.point is Point.BETWEEN_EPOCHS:
+        if self.point.is_outside_epochs:
             self._forget_restart()
             self.restore()
         else:

@@ -32,7 +32,7 @@ from lightning_distinit.resume.loaders import TrackedLoader, sizes_of
 if TYPE_CHECKING:
     from lightning.pytorch import Trainer
 
-_HOOK_POINTS = {point.value: point for point in Point} | {"on_train_end": Point.BETWEEN_EPOCHS}
+_HOOK_POINTS = {point.value: point for point in Point}
 
 
 class Recording:
@@ -40,8 +40,8 @@ class Recording:
 
     def __init__(self, undo: ExitStack, trainer: "Trainer") -> None:
         self.trainer = trainer
-        self.is_waiting = False
-        """Set until a resumed fit has its position. The iterators that Lightning makes before are empty."""
+        self.awaited: dict[str, Any] | None = None
+        """The loaded checkpoint's keys that give its position, until the resumed fit is there."""
         self.before_reload: States = {}
         self.stop_point: Point | None = None
         self._tracked: dict[str, list[TrackedLoader]] = {TRAINING: [], VALIDATION: []}
@@ -57,6 +57,11 @@ class Recording:
     def __reduce__(self) -> tuple[Any, ...]:
         return type(None), ()  # A copy of the strategy doesn't need it.
 
+    @property
+    def is_waiting(self) -> bool:
+        """If so, the iterators that Lightning makes for training are empty."""
+        return self.awaited is not None
+
     def tracked(self, stage: str) -> list[TrackedLoader]:
         loaders, known = lightning_data.loaders_of(self.trainer, stage), self._tracked[stage]
         if [id(one.loader) for one in known] != [id(one) for one in loaders]:
@@ -67,17 +72,17 @@ class Recording:
     @contextmanager
     def not_waiting(self) -> Iterator[None]:
         """For a loop that runs before the resumed fit's own."""
-        was_waiting, self.is_waiting = self.is_waiting, False
-        if was_waiting and self._tracked[TRAINING]:
+        awaited, self.awaited = self.awaited, None
+        if awaited is not None and self._tracked[TRAINING]:
             lightning_data.begin_iterating(self.trainer, [])
         try:
             yield
         finally:
-            self.is_waiting = was_waiting
+            self.awaited = awaited
 
     def note_end(self) -> None:
         """Call when the fit's loop has ended. Lightning then takes the loaders and DDP apart."""
-        self._at_end, self._last_step = self._snapshot(Point.BETWEEN_EPOCHS), self.trainer.global_step
+        self._at_end, self._last_step = self._snapshot(Point.FIT_END), self.trainer.global_step
 
     def note_stop(self) -> None:
         """Call at an agreed stop. Callbacks may save too, while the exception is on its way out."""
@@ -98,7 +103,10 @@ class Recording:
         """Every rank that saves calls this. ``is_alone`` says that the others are known not to."""
         trainer = self.trainer
         is_outdated = self._at_end is not None and self._last_step != trainer.global_step
-        if not lightning_restart.has_begun(checkpoint) or self.is_waiting or is_outdated:
+        if not lightning_restart.has_begun(checkpoint) or is_outdated:
+            return
+        if self.awaited is not None:  # In the sanity check or a hook, and so nothing has been trained since.
+            checkpoint.update(self.awaited)
             return
         hook = lightning_hooks.running_hook(trainer)
         point = self._point(hook)
@@ -126,7 +134,7 @@ class Recording:
 
     def _point(self, hook: lightning_hooks.RunningHook | None) -> Point | None:
         if self._at_end is not None:
-            return Point.BETWEEN_EPOCHS
+            return Point.FIT_END
         if self.stop_point or hook is None:
             return self.stop_point
         is_validating = self._before_validation is not None and hook.name != "on_exception"
@@ -137,7 +145,7 @@ class Recording:
             place = f"in {hook.name}" if hook else "outside the hooks"
             return [f"it was saved {place}, not at the end of a batch, a validation or an epoch"]
         is_accumulating = lightning_loops.is_accumulating(self.trainer)
-        if is_accumulating and point is not Point.BETWEEN_EPOCHS:
+        if is_accumulating and not point.is_outside_epochs:
             return ["it was saved between two optimizer steps, and has none of the accumulated gradients"]
         return []
 
@@ -147,7 +155,8 @@ class Recording:
         try:
             if ddp_buckets.order_matters(trainer.model) and not self._gradient_order:
                 self._gradient_order = ddp_buckets.gradient_order(trainer.model)
-            is_over = point is Point.BETWEEN_EPOCHS or not (counters.has_batches_left or counters.unfinished)
+            is_in_epoch = point is None or not point.is_outside_epochs
+            is_over = not (is_in_epoch and (counters.has_batches_left or counters.unfinished))
             is_ahead = lightning_data.is_fetching_ahead(trainer)
             positions = [
                 one.position(is_over=is_over, is_ahead=is_ahead, unfinished=counters.unfinished)

@@ -41,16 +41,18 @@ class Resumption:
     ) -> None:
         self._recording, self._trainer, self._on_progress = recording, recording.trainer, on_progress
         self._weights_only, self._record = weights_only, data_position.Record.of(checkpoint)
-        self._rank_0s_loaders = lightning_data.loader_states_in(checkpoint, remove=True)
+        recording.awaited = {
+            key: checkpoint[key] for key in ("loops", data_position.KEY) if key in checkpoint
+        }
+        self._rank_0s_loaders = lightning_data.loader_states_in(checkpoint)
+        lightning_data.hide_loader_states(checkpoint)
         self._changes = self._record.changes(self._trainer.world_size)
         self._problems: list[str] = []
         self._state: dict[str, Any] = {}
         """This rank's. It stays empty unless every rank has one, as metrics must agree between ranks."""
         self._trainer.should_stop |= self._record.should_stop  # Early stopping had already decided.
-        recording.is_waiting = True
-        warnings.filterwarnings(
-            "ignore", "You're resuming from a checkpoint that ended before"
-        )  # Ours is true.
+        # Lightning says that the data starts anew. Our own warning says so where it is true.
+        warnings.filterwarnings("ignore", "You're resuming from a checkpoint that ended before")
 
     def run(self, undo: ExitStack, original: Callable[[], None]) -> None:
         """In place of the fit's loop, on every rank."""
@@ -99,13 +101,13 @@ class Resumption:
     def _restore(self) -> None:
         trainer, state, recording = self._trainer, self._state, self._recording
         counters = lightning_restart.counters_of(trainer)
-        is_between = self._record.point == Point.BETWEEN_EPOCHS and bool(state)
+        is_between = bool(state and self._record.point) and Point(self._record.point).is_outside_epochs
         is_over = is_between or not (counters.batches and counters.has_batches_left)
         self._restore_validation_loaders()
         tracked = recording.tracked(TRAINING)
         for one, position in zip(tracked, self._positions(tracked, counters.batches, is_over), strict=True):
             self._problems += seek(one, position, is_over=is_over, on_progress=self._on_progress)
-        recording.is_waiting = False
+        recording.awaited = None
         if not is_between and not (is_over and counters.batches):
             lightning_data.begin_iterating(trainer, [] if is_over else state.get("finished_once", []))
         if state:

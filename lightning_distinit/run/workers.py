@@ -12,6 +12,7 @@ import copy
 import multiprocessing
 import os
 import signal
+import weakref
 from contextlib import ExitStack, suppress
 from multiprocessing.context import ForkProcess, SpawnProcess
 from multiprocessing.process import BaseProcess
@@ -41,7 +42,12 @@ def shield_workers(undo: ExitStack, loader: DataLoader[Any]) -> None:
     shielded: Any = copy.copy(context or multiprocessing.get_context(method))
     shielded.Process = _PROCESSES[method]
     loader.multiprocessing_context = shielded
-    undo.callback(setattr, loader, "multiprocessing_context", context)
+    reference = weakref.ref(loader)  # A fit may make a new loader, with a new data set, in every epoch.
+
+    @undo.callback
+    def put_back() -> None:
+        if (alive := reference()) is not None:
+            alive.multiprocessing_context = context
 
 
 def prepare_for_loop(own: session.Session, signals: frozenset[int]) -> None:
