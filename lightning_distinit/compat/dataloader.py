@@ -91,6 +91,11 @@ def iterate(loader: Any, index_sampler: object | None, workers: Any | None) -> I
         attributes.update(own)
 
 
+def use_own_sampler(loader: Any) -> None:
+    """For later epochs of persistent workers that were started with another."""
+    loader._iterator._index_sampler = index_sampler_of(loader)
+
+
 def start_prefetching(iterator: Any, first_worker: int) -> None:
     """Give work to the workers of an iterator whose sampler was empty at first."""
     for _ in range(first_worker):

@@ -32,7 +32,9 @@ def gradient_order(model: Any) -> list[int]:
 
 def set_gradient_order(model: Any, order: list[int]) -> bool:
     """Reduce empty gradients once in this order, on every rank. Returns whether that was possible."""
-    parameters, sparse = model._build_parameters_for_reducer()
+    if not (hasattr(model, "_build_params_for_reducer") and hasattr(model.reducer, "_autograd_hook")):
+        return False
+    parameters, sparse = model._build_params_for_reducer()
     is_ordinary = not (
         model.static_graph or model._comm_hooks or model._delay_all_reduce_params or any(sparse)
     )

@@ -8,6 +8,7 @@ from typing import Any
 from lightning_distinit.compat.patching import patch, patch_method
 
 TRAINING, VALIDATION = "training", "validation"
+_RELOAD_EPOCHS = {TRAINING: "_last_train_dl_reload_epoch", VALIDATION: "_last_val_dl_reload_epoch"}
 
 
 def loaders_of(trainer: Any, stage: str) -> list[Any]:
@@ -47,24 +48,28 @@ def before_reload(undo: ExitStack, trainer: Any, action: Callable[[], None]) -> 
     patch_method(undo, loop, "setup_data", setup_data)
 
 
-def reload_epochs(trainer: Any) -> list[float]:
-    """When the loaders for training and for validation were made."""
-    return [
-        trainer.fit_loop._last_train_dl_reload_epoch,
-        _loop_of(trainer, VALIDATION)._last_val_dl_reload_epoch,
-    ]
+def reload_epoch(trainer: Any, stage: str) -> float:
+    """The epoch in which a stage's loaders were made."""
+    return float(getattr(_loop_of(trainer, stage), _RELOAD_EPOCHS[stage]))
 
 
-def load_as_in(trainer: Any, stage: str, epoch: float) -> None:
+def forget_loaders(trainer: Any, stage: str) -> None:
+    """Lightning makes them again when it needs them."""
+    _loop_of(trainer, stage)._combined_loader = None
+
+
+def load_as_in(trainer: Any, stage: str, epoch: float | None) -> None:
     """Have Lightning make a stage's loaders, as it did in an earlier epoch."""
     loop = _loop_of(trainer, stage)
     with ExitStack() as meanwhile:
-        if trainer.reload_dataloaders_every_n_epochs and epoch >= 0:
-            loop._combined_loader = None
+        if trainer.reload_dataloaders_every_n_epochs and epoch is not None and epoch >= 0:
+            forget_loaders(trainer, stage)
             for name in ("processed", "completed"):
                 patch(meanwhile, trainer.fit_loop.epoch_progress.current, name, int(epoch))
         meanwhile.enter_context(_in_stage(trainer, stage))
         loop.setup_data()
+    if epoch is not None:
+        setattr(loop, _RELOAD_EPOCHS[stage], epoch)
 
 
 def is_fetching_ahead(trainer: Any) -> bool:

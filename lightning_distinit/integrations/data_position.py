@@ -29,7 +29,7 @@ class Record:
     """Where in the loop it was saved, if it can go on from there exactly."""
     pending: list[str] = field(default_factory=list)
     saved_steps: dict[str, list[Any]] = field(default_factory=dict)
-    reload_epochs: list[float] = field(default_factory=lambda: [-1, -1])
+    reload_epoch: float | None = None
     gradient_order: list[int] | None = None
     problems: list[str] = field(default_factory=list)
     ranks: list[torch.Tensor | None] = field(default_factory=list)

@@ -124,7 +124,7 @@ class Recording:
             point=point.value if point else None,
             pending=lightning_hooks.pending_after(trainer, hook) if hook and is_in_hook else [],
             saved_steps=lightning_restart.saved_steps(trainer, hook and hook.owner, str(path)),
-            reload_epochs=lightning_data.reload_epochs(trainer),
+            reload_epoch=lightning_data.reload_epoch(trainer, TRAINING),
             gradient_order=self._gradient_order,
             problems=self._problems_at(point, hook),
             ranks=self._exchange.gather(
@@ -170,7 +170,8 @@ class Recording:
                 "torchmetrics": lightning_metrics.torchmetrics_state(trainer.lightning_module),
                 "finished_once": lightning_data.loaders_finished_once(trainer),
                 TRAINING: [vars(one) for one in positions],
-                VALIDATION: [vars(one.position(is_over=True)) for one in self._tracked[VALIDATION]],
+                VALIDATION: [vars(one.position(is_over=True)) for one in self.tracked(VALIDATION)],
+                "validation_reload_epoch": lightning_data.reload_epoch(trainer, VALIDATION),
             }
         except Exception as error:
             return {"error": repr(error)}

@@ -67,7 +67,7 @@ class Resumption:
         else:
             self._problems.append(self._why_no_state(own))
         lightning_restart.restore_saved_steps(trainer, record.saved_steps)
-        lightning_data.load_as_in(trainer, TRAINING, record.reload_epochs[0])
+        lightning_data.load_as_in(trainer, TRAINING, record.reload_epoch)
         if record.point is None or not has_all:
             lightning_restart.before_first_batch(undo, trainer, self._restore)
             original()
@@ -123,12 +123,15 @@ class Resumption:
             set_device_state(trainer.strategy.root_device, state["device"])
 
     def _restore_validation_loaders(self) -> None:
-        saved = [] if self._changes else self._state.get(VALIDATION, [])
-        if saved:
-            lightning_data.load_as_in(self._trainer, VALIDATION, self._record.reload_epochs[1])
-            for one, position in zip(self._recording.tracked(VALIDATION), saved, strict=False):
-                if one.method is not Method.OWN_STATE:
-                    seek(one, Position(**position), is_over=True, on_progress=self._on_progress)
+        if self._changes or not self._state:
+            return
+        if not (saved := self._state[VALIDATION]):
+            lightning_data.forget_loaders(self._trainer, VALIDATION)
+            return
+        lightning_data.load_as_in(self._trainer, VALIDATION, self._state["validation_reload_epoch"])
+        for one, position in zip(self._recording.tracked(VALIDATION), saved, strict=False):
+            if one.method is not Method.OWN_STATE:
+                seek(one, Position(**position), is_over=True, on_progress=self._on_progress)
 
     def _positions(self, tracked: list[TrackedLoader], batches: int, is_over: bool) -> list[Position]:
         saved = [Position(**one) for one in self._state.get(TRAINING, ())]

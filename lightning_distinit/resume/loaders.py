@@ -116,8 +116,8 @@ class TrackedLoader:
             self._keep_workers()
         else:
             self._prepare_workers(workers, batches)
-            is_plain = dataloader.is_plain(loader)
-            self.sampler = CountingSampler(dataloader.index_sampler_of(loader)) if is_plain else None
+            is_counted = idle or dataloader.is_plain(loader)
+            self.sampler = CountingSampler(dataloader.index_sampler_of(loader)) if is_counted else None
         if self.sampler is not None:
             self.sampler.starts_paused, self.sampler.is_idle = paused, idle
         counting = CountingIterator(
@@ -126,6 +126,9 @@ class TrackedLoader:
             keeps_last=self._keeps_last,
             before_first=lambda: starts.update(next=get_states(generators_of(loader))),
         )
+        if idle and not dataloader.is_plain(loader):  # torchdata keeps its own sampler's state.
+            self.sampler = None
+            dataloader.use_own_sampler(loader)
         self._starts, self.progress = starts, counting.progress
         return counting
 

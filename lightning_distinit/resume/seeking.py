@@ -74,7 +74,7 @@ def _seek_batch(
         return batches, True
     is_by_index = tracked.method is Method.SKIP
     made = position.batches if is_by_index else 0
-    if "launch" in position.starts and dataloader.is_plain(tracked.loader):
+    if "launch" in position.starts and dataloader.has_known_workers(tracked.loader):
         _go_back_to(tracked, position, "launch")
         tracked.begin_epoch(position.workers or (), made, idle=True)
     _go_back_to(tracked, position, "iter")

@@ -133,7 +133,7 @@ LOADERS = {
         DataLoader(Stream(), 2, num_workers=1),
         DataLoader(Stream(4), 2, **options),
     ],
-    "torchdata": lambda **options: StatefulDataLoader(Augmented(), 2, shuffle=True, **options),
+    "torchdata": lambda **options: StatefulDataLoader(Augmented(), batch_size=2, shuffle=True, **options),
     "torchdata's sampler": stateful_sampler,
     "torchdata's stream": lambda **options: StatefulDataLoader(StatefulStream(), 2),
     "own state": lambda **options: ResumesOnce(),

@@ -1,5 +1,6 @@
 """A job shaped like a real project, which can be interrupted anywhere and keeps all that it has done."""
 
+import multiprocessing
 import random
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -50,7 +51,9 @@ class Model(LightningModule):
         layers = torch.nn.Linear(4, 32), torch.nn.Tanh(), torch.nn.Dropout(0.3), torch.nn.Linear(32, 1)
         self.net = torch.nn.Sequential(*layers)
         self.scores = MetricCollection([BinaryAccuracy(), BinaryPrecision(), BinaryRecall()])
-        self.losses, self.val_loss, self.best = CatMetric(), MeanMetric(), MinMetric()
+        self.val_loss, self.best = MeanMetric(), MinMetric()
+        # With a progress bar, stock Lightning deadlocks on a collective in the module's on_train_epoch_end.
+        self.losses = CatMetric(sync_on_compute=False)
 
     def train_dataloader(self):
         return LOADERS[self.plan.loader](**WORKERS[self.plan.workers])
@@ -150,6 +153,7 @@ class Interrupter(Callback):
 
 def attempt(plan, history, folder, places=(), path=None, model=Model, callbacks=(), **fit):
     """One process's share of the job. Returns the checkpoint to go on from, or ``None`` at the end."""
+    multiprocessing.set_start_method("fork", force=True)  # These ranks come from a fork server.
     random.seed()
     seed_everything(plan.seed, workers=True, verbose=False)
     periodic = ModelCheckpoint(folder, "step{step}", every_n_train_steps=plan.every_n_steps, save_top_k=-1)
@@ -175,6 +179,8 @@ def attempt(plan, history, folder, places=(), path=None, model=Model, callbacks=
         return f"{folder}/stop.ckpt"
     except Killed as killed:
         return killed.args[0]
+    finally:
+        trainer.fit_loop.teardown()  # After an exception in a validation, Lightning leaves these workers.
     history.result = {
         "weights": [one.tolist() for one in module.parameters()],
         "steps": (trainer.global_step, trainer.current_epoch),
