@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from lightning_distinit.resume.fingerprints import fingerprint
+from lightning_distinit.resume.generators import States, get_states, global_generators, set_states
 
 
 @dataclass
@@ -15,6 +16,8 @@ class Progress:
     is_exhausted: bool = False
     fingerprints: dict[int, int] = field(default_factory=dict)
     """Of items 1, 2, 4, 8 and so on, which shows a different order at almost no cost."""
+    generators_before: dict[int, States] = field(default_factory=dict)
+    """The global generators before the latest item that a replay must give to the bit, by its number."""
     last: Any = None
     """Only kept on request."""
 
@@ -28,12 +31,17 @@ class CountingIterator:
         *,
         takes_fingerprints: bool,
         keeps_last: bool = False,
+        shares_generators: bool = False,
         before_first: Callable[[], None] | None = None,
     ) -> None:
+        """``shares_generators``: the items are made in this process, and may draw between the model's draws."""
         self.items, self.progress, self._before_first = items, Progress(), before_first
         self.is_paused = False
         """While paused it seems to be empty, so that a loader's workers start with nothing to do."""
         self._takes_fingerprints, self._keeps_last = takes_fingerprints, keeps_last
+        self._shares_generators = shares_generators
+        self.replayed_generators: Mapping[int, States] = {}
+        """An earlier iterator's ``generators_before``."""
         self._put_back: list[Any] = []
 
     def __iter__(self) -> "CountingIterator":
@@ -43,14 +51,18 @@ class CountingIterator:
         if self.is_paused:
             raise StopIteration
         self.note_first()
-        progress = self.progress
+        progress, count = self.progress, self.progress.count + 1
+        is_checked = self._takes_fingerprints and not count & (count - 1)
+        if self._shares_generators and (is_checked or self._keeps_last) and not self._put_back:
+            set_states(global_generators(), self.replayed_generators.get(count, {}))
+            progress.generators_before = {count: get_states(global_generators())}
         try:
             item = self._put_back.pop() if self._put_back else next(self.items)
         except StopIteration:
             progress.is_exhausted = True
             raise
-        progress.count = count = progress.count + 1
-        if self._takes_fingerprints and not count & (count - 1):
+        progress.count = count
+        if is_checked:
             progress.fingerprints[count] = fingerprint(item)
         if self._keeps_last:
             progress.last = item

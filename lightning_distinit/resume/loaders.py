@@ -41,6 +41,7 @@ class Position:
     starts: dict[str, States] = field(default_factory=dict)
     """The generators at ``"iter"``, at the first ``"next"``, and at an earlier ``"launch"`` of workers."""
     fingerprints: dict[int, int] = field(default_factory=dict)
+    generators_before: dict[int, States] = field(default_factory=dict)
     generators: States = field(default_factory=dict)
     """Those that the loader holds."""
     workers: list[States] | None = field(default_factory=list)
@@ -124,6 +125,7 @@ class TrackedLoader:
             dataloader.iterate(loader, self.sampler, self._workers),
             takes_fingerprints=self.method is Method.REPLAY,
             keeps_last=self._keeps_last,
+            shares_generators=self.method is Method.REPLAY and not self.num_workers,
             before_first=lambda: starts.update(next=get_states(generators_of(loader))),
         )
         if idle and not dataloader.is_plain(loader):  # torchdata keeps its own sampler's state.
@@ -154,7 +156,9 @@ class TrackedLoader:
         if self.is_persistent or not is_over:
             is_by_index = self.sampler is not None and self.method is Method.SKIP
             order = self.sampler.current.progress if self.sampler is not None and is_by_index else progress
-            position.starts, position.fingerprints = dict(self._starts), dict(order.fingerprints)
+            position.starts, position.generators_before = dict(self._starts), order.generators_before
+            repeatable = (1, *order.generators_before) if order.generators_before else order.fingerprints
+            position.fingerprints = {n: value for n, value in order.fingerprints.items() if n in repeatable}
             position.workers = self._workers_at(batches, is_over) if self.num_workers else []
         return position
 

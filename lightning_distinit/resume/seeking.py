@@ -84,6 +84,7 @@ def _seek_batch(
     passed = tracked.sampler.current if is_by_index and tracked.sampler is not None else batches
     report = _reporter(position.batches, is_by_index, on_progress)
     batches.note_first()
+    batches.replayed_generators = position.generators_before
     is_same = passed.advance(position.batches, position.fingerprints, report)
     batches.progress.count = passed.progress.count
     if is_by_index and tracked.num_workers:
@@ -91,6 +92,7 @@ def _seek_batch(
     for expected, batch in zip(position.ahead, batches, strict=False):
         batches.put_back(batch)
         is_same &= fingerprint(batch) == expected
+    batches.replayed_generators = {}
     return batches, is_same
 
 

@@ -52,7 +52,7 @@ class Stream(IterableDataset):
         worker = get_worker_info()
         own = list(range(self.samples))[worker.id :: worker.num_workers] if worker else range(self.samples)
         for index in random.sample(own, len(own)):
-            yield torch.tensor([index / 10, self.rank, random.random(), 0])
+            yield torch.tensor([index / 10, self.rank, random.random(), torch.rand(())])
 
 
 class SizedStream(Stream):
