@@ -34,7 +34,7 @@ class CountingIterator:
         shares_generators: bool = False,
         before_first: Callable[[], None] | None = None,
     ) -> None:
-        """``shares_generators``: the items are made in this process, and may draw between the model's draws."""
+        """``shares_generators``: items are made in this process, between the model's own draws."""
         self.items, self.progress, self._before_first = items, Progress(), before_first
         self.is_paused = False
         """While paused it seems to be empty, so that a loader's workers start with nothing to do."""
