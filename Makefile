@@ -7,7 +7,7 @@ CLUSTER_PACKAGES := slurmd slurmctld slurm-client slurm-wlm-basic-plugins munge 
 NUMA_PACKAGES := qemu-system-x86 busybox-static cpio
 PLATFORMS ?= .venv-platforms
 OLDEST ?= .venv-oldest
-OLDEST_TESTS := tests/frontends tests/parallel tests/release tests/ending/test_preemption.py \
+OLDEST_TESTS := tests/frontends tests/parallel tests/release tests/ending/test_preemption.py tests/resume \
 	tests/trainer/test_sizes.py tests/trainer/test_speed.py tests/trainer/test_teardown.py
 
 # $(call debian,PACKAGES) installs them unless all are there.

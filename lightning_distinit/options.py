@@ -23,6 +23,7 @@ Duration: TypeAlias = timedelta | float | str
 
 # H:MM:SS, after any days as Python ("1 day, ") or Slurm ("1-") writes them.
 _CLOCK = re.compile(r"(?:(\d+)(?: days?, |-))?(\d+):([0-5]\d):([0-5]\d(?:\.\d+)?)")
+_TRAINERS_OPTIONS = ("preemption_checkpoint", "exact_resume")
 _TRUE, _FALSE = ("true", "yes", "on", "1"), ("false", "no", "off", "0")
 
 
@@ -61,9 +62,8 @@ class Options:
         names = [field.name for field in fields(cls)]
         for name in given.keys() - names:
             hint = did_you_mean(name, [*names, "timeout", "seed", "launcher"])
-            raise TypeError(
-                f"{name}={given[name]!r} is not an option. The options are {', '.join(names[:-2])}.{hint}"
-            )
+            usable = ", ".join(one for one in names if one not in _TRAINERS_OPTIONS)
+            raise TypeError(f"{name}={given[name]!r} is not an option. The options are {usable}.{hint}")
         options = cls.parse(**given)
         options.check_without_trainer()
         return options
@@ -152,7 +152,7 @@ def _parse_checkpoint_path(name: str, value: object) -> str | Path | None:
         return None
     if isinstance(value, str | os.PathLike) and (text := os.fsdecode(value)) and not text.endswith("/"):
         text = os.path.expanduser(text)  # noqa: PTH111  # A Path would turn s3:// into s3:/.
-        if not _is_other_folder(Path(text)):
+        if not (text.strip().lower() in ("true", "false") or _is_other_folder(Path(text))):
             return Path(text) if isinstance(value, Path) else text
     raise ValueError(f"{name}={value!r} is not a file's path. Use 'run/last.ckpt', say.")
 

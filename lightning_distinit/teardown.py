@@ -197,10 +197,12 @@ def exit_at_once() -> NoReturn:
     for stream in (sys.stdout, sys.stderr):
         with suppress(Exception):
             stream.flush()
-    for child in multiprocessing.active_children():
-        if child.daemon:  # Loader workers, which Python's exit would have ended.
-            child.terminate()
-    os._exit(0)
+    try:
+        for child in multiprocessing.active_children():
+            if child.daemon:  # Loader workers, which Python's exit would have ended.
+                child.terminate()
+    finally:  # torch's handler of SIGCHLD raises when it sees that a worker was killed.
+        os._exit(0)
 
 
 @contextmanager

@@ -38,8 +38,10 @@ class ExitReporter:
 
         @functools.wraps(exit_at_once)
         def report_and_exit(status: int) -> NoReturn:
-            self.report(status)
-            exit_at_once(status)
+            try:
+                self.report(status)
+            finally:  # A signal's handler may raise while it waits.
+                exit_at_once(status)
 
         patch(undo, os, "_exit", report_and_exit)
 

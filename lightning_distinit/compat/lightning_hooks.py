@@ -17,6 +17,8 @@ _CALLERS = ("_call_callback_hooks", "_call_lightning_module_hook", "_call_strate
 
 @dataclass(frozen=True)
 class RunningHook:
+    """A hook that the Trainer has called, and that has not returned."""
+
     name: str
     owner: object
     """The callback that is at work, or else the module."""

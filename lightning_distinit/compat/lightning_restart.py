@@ -73,8 +73,9 @@ def around_fit_loop(undo: ExitStack, trainer: Any, run: Callable[[Callable[[], N
 
 
 def around_validation(undo: ExitStack, trainer: Any, run: Callable[[Callable[[], Any]], Any]) -> None:
+    """Call ``run(original)`` in place of each of the fit's validations, and of its sanity check."""
     validation, original = trainer.fit_loop.epoch_loop.val_loop, trainer.fit_loop.epoch_loop.val_loop.run
-    patch_method(undo, validation, "run", lambda: original() if trainer.sanity_checking else run(original))
+    patch_method(undo, validation, "run", lambda: run(original))
 
 
 def before_first_batch(undo: ExitStack, trainer: Any, action: Callable[[], None]) -> None:

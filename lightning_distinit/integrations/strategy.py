@@ -26,7 +26,7 @@ from lightning_distinit.integrations.trainer_recording import Recording
 from lightning_distinit.integrations.trainer_run import TrainerRun
 from lightning_distinit.launch import Launch, publishing
 from lightning_distinit.launch.request import Request, check_request, own_gpus
-from lightning_distinit.options import Duration, Options, did_you_mean, parse_duration
+from lightning_distinit.options import Duration, Options, did_you_mean, is_none, parse_duration
 from lightning_distinit.placement.affinity import Affinity
 from lightning_distinit.placement.loader import bind_workers, oversubscription
 from lightning_distinit.run import loop
@@ -95,7 +95,9 @@ class StrategyMixin(_Strategy):
         self._request = Request()
         self._candidates: list[Any] = []  # The devices that this rank may take.
         self._users_threads: int | None = None
-        super().__init__(*args, **kwargs, **({} if timeout == "auto" else {"timeout": timeout}))
+        if timeout != "auto":
+            kwargs["timeout"] = None if is_none(timeout) else timeout
+        super().__init__(*args, **kwargs)
         if not isinstance(given := lightning_setup.timeout_of(self), timedelta | None):
             lightning_setup.set_timeout(self, parse_duration("timeout", given))
         explain_missing_gpus(packages.package_of(type(self)))
@@ -319,6 +321,10 @@ def _check_names(kind: type, given: dict[str, Any]) -> None:
         name for one in filter(inspect.isfunction, constructors) for name in inspect.signature(one).parameters
     }
     for name in given.keys() - known:
+        if name in ("auto_requeue", "requeue_signal"):
+            raise TypeError(
+                f"{name}={given[name]!r} is not an option of a strategy. Pass it to SlurmAutoEnv."
+            )
         if hint := did_you_mean(name, [*vars(Options()), "timeout"]):
             raise TypeError(f"{name}={given[name]!r} is not an option.{hint}")
 

@@ -195,7 +195,8 @@ class Recording:
 
     def _validate(self, validate: Callable[[], Any]) -> Any:
         """A checkpoint from the middle of a validation resumes at its start."""
-        self._before_validation = self._snapshot(Point.BEFORE_VALIDATION)
+        if not self.trainer.sanity_checking:
+            self._before_validation = self._snapshot(Point.BEFORE_VALIDATION)
         result = validate()
         self._before_validation = None
         return result

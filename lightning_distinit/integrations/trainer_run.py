@@ -22,6 +22,7 @@ from lightning_distinit.integrations.trainer_requeue import TrainerRequeue
 from lightning_distinit.integrations.trainer_resumption import Resumption
 from lightning_distinit.monitor.messages import STOPPED_STATUS, StopAt
 from lightning_distinit.options import Options
+from lightning_distinit.resume.weights import weights_fingerprint
 from lightning_distinit.run.run import SIGTERM, Run, RunConfig
 from lightning_distinit.run.workers import shield_workers
 from lightning_distinit.session import Session
@@ -46,6 +47,9 @@ class TrainerRun(Run):
         self.recording: Recording | None = None
         self._resumption: Resumption | None = None
         self._l2_trial: Trial | None = None
+        self._trained_weights: int | None = None
+        """Their fingerprint, during a fit's validation."""
+        self._deferred_stop: StopAt | None = None
         self.config = RunConfig(
             stall_timeout=options.stall_timeout,
             stop_signals={int(signal.SIGTERM): SIGTERM},
@@ -93,6 +97,8 @@ class TrainerRun(Run):
         ):
             _log.warning("lightning-distinit: This version of Lightning must handle signals by itself.")
             self.config = replace(self.config, stop_signals={})
+        if self._is_fit:
+            lightning_restart.around_validation(self.undo, self.trainer, self._validate)
         self.begin(self.config, monitor)
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any], *, weights_only: bool | None) -> None:
@@ -169,6 +175,12 @@ class TrainerRun(Run):
             original()
         recording.note_end()
 
+    def _validate(self, validate: Callable[[], _T]) -> _T:
+        self._trained_weights = weights_fingerprint(self.trainer.lightning_module)
+        result = validate()
+        self._trained_weights = None
+        return result
+
     def _after_batch(self, is_last: bool) -> None:
         """Accumulated gradients are in no checkpoint. The last batch's boundary follows the epoch's hooks."""
         if not is_last and not lightning_loops.is_accumulating(self.trainer):
@@ -185,9 +197,13 @@ class TrainerRun(Run):
         return 0 if total == math.inf else int(total)
 
     def _stop_if(self, stop: StopAt | None) -> None:
+        trainer = self.trainer
+        if self._trained_weights is None:
+            stop, self._deferred_stop = stop or self._deferred_stop, None
+        elif stop and self._has_other_weights():
+            stop, self._deferred_stop = None, stop
         if stop is None:
             return
-        trainer = self.trainer
         if self.recording:
             self.recording.note_stop()
         if self._is_fit and (trainer.validating or trainer.sanity_checking):
@@ -195,6 +211,11 @@ class TrainerRun(Run):
         self.stop(stop, trainer.global_step, self._save, trainer.strategy.barrier)
         lightning_loops.set_received_sigterm(trainer, True)
         raise self._stop_exception(STOPPED_STATUS)
+
+    def _has_other_weights(self) -> bool:
+        """A callback may validate with averaged weights. A checkpoint from then would train on with those."""
+        has_changed = weights_fingerprint(self.trainer.lightning_module) != self._trained_weights
+        return self.trainer.strategy.reduce_boolean_decision(has_changed, all=False)
 
     def _save(self, path: str | Path) -> None:
         self.trainer.save_checkpoint(path, weights_only=False)

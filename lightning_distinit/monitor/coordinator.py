@@ -57,9 +57,7 @@ class Coordinator:
                     has_news |= self._read(key.fileobj)
             if is_tick := (elapsed := time.monotonic() - ticked) >= _TICK:
                 ticked += elapsed
-                self._job.advance(
-                    min(elapsed, 1.0)
-                )  # Time in which this process was suspended doesn't count.
+                self._job.advance(min(elapsed, 1.0))  # Time spent suspended doesn't count.
                 self._backlogged = {connection for connection in self._backlogged if not connection.flush()}
                 self._check_silence()
             if has_news or is_tick:
@@ -67,8 +65,8 @@ class Coordinator:
                     self._deliver(command)
 
     def _is_needed(self) -> bool:
-        if not self._joined:
-            return self._job.now < _SECONDS_TO_JOIN
+        if 0 not in self._joined and self._job.now < _SECONDS_TO_JOIN:
+            return True  # Another rank may have come and gone already, if it couldn't start its monitor.
         if self._job.failure or self._job.is_finished:
             return not all(connection.is_silent for connection in self._rank_of)
         return bool(self._rank_of)

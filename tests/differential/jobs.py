@@ -96,9 +96,20 @@ def ddp_arguments(project):
 def resuming(project):
     fit(project, callbacks=[ModelCheckpoint("first", "last")])
     project.model = Classifier()
-    trainer = project.trainer(max_epochs=4)
+    trainer = project.trainer(max_epochs=4, options={"exact_resume": False})
     trainer.fit(project.model, Data(), ckpt_path="first/last.ckpt")
     return trainer.global_step
+
+
+def resuming_exactly(project):
+    def train(epochs, path=None):
+        seed_everything(0)
+        model, saver = Classifier(), ModelCheckpoint(project.results / str(epochs), "last")
+        project.trainer(max_epochs=epochs, logger=False, callbacks=[saver]).fit(model, Data(), ckpt_path=path)
+        return [one.tolist() for one in model.parameters()]
+
+    train(1)
+    return train(2, project.results / "1/last.ckpt") == train(2)
 
 
 def lightning_cli(project):
@@ -249,7 +260,7 @@ def variables(project):
 
 def checkpoint_in_slurm(project):
     fit(project, callbacks=[ModelCheckpoint(".", "last")])
-    return "data_position" in torch.load("last.ckpt")
+    return torch.load("last.ckpt").keys() >= {"data_position", "restart"}
 
 
 def sigterm(project):
@@ -401,9 +412,12 @@ JOBS = {
         Job(
             checkpoint_in_slurm,
             srun,
-            difference=Difference(
-                "Checkpoints", {"returned": ([False] * 2, [True] * 2), "last.ckpt": UNKNOWN}
-            ),
+            difference=Difference("Checkpoints", {"returned": ([False] * 2, [True] * 2)}),
+            marks=SLOW,
+        ),
+        Job(
+            resuming_exactly,
+            difference=Difference("Resuming", {"returned": ([False] * 2, [True] * 2)}),
             marks=SLOW,
         ),
         Job(

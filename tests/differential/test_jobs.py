@@ -12,6 +12,7 @@ import yaml
 from tests.differential.jobs import JOBS
 from tests.support.processes import ROOT, run_together
 
+ADDED_KEYS = ("data_position", "restart")
 SCRIPT = """from tests.differential import jobs, project
 
 if __name__ == "__main__":
@@ -43,7 +44,8 @@ def outcome_of(name, side, folder, zygote):
 
 def content_of(path):
     if path.suffix == ".ckpt":
-        return without_tensors(torch.load(path, weights_only=True))
+        checkpoint = torch.load(path, weights_only=True)  # One job shows that we add these keys.
+        return without_tensors({key: one for key, one in checkpoint.items() if key not in ADDED_KEYS})
     if path.name == "config.yaml":  # LightningCLI saves our two arguments with the others.
         config = yaml.safe_load(path.read_text())
         del config["trainer"]["strategy"], config["trainer"]["plugins"]

@@ -40,6 +40,7 @@ def stopped_at(job, ranks=2):
         pytest.param(["step1", "step3"], {"trainer": {"val_check_interval": 2}}, marks=slow),
         pytest.param(["step7"], {"trainer": {"max_steps": 16, "max_epochs": -1}}, marks=slow),
         pytest.param(["step7"], {"stateful": True}, marks=slow),
+        pytest.param(["step2"], {"own_sampler": True}, marks=slow),
         pytest.param(
             ["step2"], {"own_batch_sampler": True, "trainer": {"use_distributed_sampler": False}}, marks=slow
         ),
@@ -59,7 +60,7 @@ def test_resuming_loses_and_repeats_nothing(start, tmp_path, places, plan):
     job = start(**plan, **resume)
     assert job.finish() == [0, 0], job.output
     assert take_history(tmp_path) == undisturbed
-    assert "resum" not in job.output.lower()
+    assert "resum" not in job.output.lower() and "not exactly" not in job.output
 
 
 @slow
@@ -71,22 +72,6 @@ def test_resuming_from_a_periodic_checkpoint_goes_on_with_the_unseen_samples(sta
     start(**plan, at={"step8": {"all": boom}}).finish()
     assert start(**plan, ckpt_path="steps.ckpt").finish() == [0, 0]
     assert take_history(tmp_path) == undisturbed
-
-
-@slow
-@pytest.mark.parametrize(
-    ("plan", "later", "reason"),
-    [
-        ({"own_sampler": True}, {}, "neither the default sampler"),
-        ({}, {"seed": 1}, "the seed changed"),
-        ({}, {"batch_size": 1}, "the batch size"),
-    ],
-)
-def test_a_loader_that_cannot_go_on_gets_one_warning(start, plan, later, reason):
-    start(**plan, strategy=SAVE, at={"step2": {"0": ask_to_stop}}).finish()
-    job = start(**plan, **later, strategy=SAVE, ckpt_path="stop.ckpt")
-    assert job.finish() == [0, 0]
-    assert job.output.count(reason) == 1
 
 
 @pytest.mark.parametrize(

@@ -35,7 +35,7 @@ def check_resumed(outcomes, name, undisturbed):
         assert before + after["seen"] == whole["seen"]
         assert (after["status"], after["step"]) == (0, whole["step"])
         assert after["weights"] == pytest.approx(whole["weights"], abs=1e-6)
-        assert "unseen samples" not in outcome.output
+        assert "repeat or miss samples" not in outcome.output
         samples += before + after["seen"]
     assert sorted(samples) == list(range(job.SAMPLES))
 

@@ -65,7 +65,7 @@ def test_lightnings_timeout_is_otherwise_its_own():
         pass
 
     assert AffinityDDPStrategy()._timeout == DDPStrategy()._timeout
-    assert AffinityDDPStrategy(timeout=None)._timeout is None
+    assert AffinityDDPStrategy(timeout=None)._timeout is AffinityDDPStrategy(timeout="None")._timeout is None
     assert [Mixed()._timeout, Mixed(timeout=2)._timeout] == [timedelta(minutes=7), timedelta(minutes=2)]
 
 
@@ -114,6 +114,8 @@ def test_other_text(monkeypatch, name, value, expected):
         ("failure_guard", 2),
         ("preemption_checkpoint", "/"),
         ("preemption_checkpoint", "~"),
+        ("preemption_checkpoint", "False"),
+        ("exact_resume", "exactly"),
         ("auto_requeue", "Flase"),
         *[("requeue_signal", value) for value in ("USR3", "USR1@90", "KILL", 0, 999, True)],
     ],
@@ -139,6 +141,11 @@ def test_a_bad_value_is_named(name, value):
 def test_a_misspelt_option_is_refused_with_the_nearest_name(function, name, nearest):
     with pytest.raises(TypeError, match=rf"{name}=1 is not an option.* Did you mean {nearest}\?"):
         function(**{name: 1})
+
+
+def test_a_strategy_sends_the_plugins_options_to_the_plugin():
+    with pytest.raises(TypeError, match=r"auto_requeue=False is not an option .* Pass it to SlurmAutoEnv"):
+        AffinityDDPStrategy(auto_requeue=False)
 
 
 def test_the_plugin_refuses_any_other_name():
