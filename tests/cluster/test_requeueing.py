@@ -1,7 +1,6 @@
 """Jobs that Slurm really requeues, and the manual's recipes for them."""
 
 import pickle
-import re
 import shlex
 import sys
 from contextlib import suppress
@@ -11,7 +10,17 @@ import pytest
 import submitit
 import torch
 
-from tests.requeue.project import Project, check_one_run, noted, rows_of, run
+from tests.requeue.project import (
+    Project,
+    check_one_run,
+    noted,
+    recipe,
+    rows_of,
+    run,
+    run_undisturbed,
+    seconds_to_restart,
+    write_script,
+)
 from tests.support.actions import idle, kill, mark, wait_for, wait_for_agreed_stop
 from tests.support.processes import ROOT
 from tests.support.scripts import python
@@ -35,17 +44,9 @@ def when(condition):
     return f'until {condition}; do test -n "$(squeue --noheader)"; sleep 0.1; done'
 
 
-def recipe(text):
-    """The one shell script in the manual that has this text."""
-    blocks = re.findall(r"```sh\n(.*?)```", (ROOT / "docs/requeueing.md").read_text(), re.DOTALL)
-    (block,) = [block for block in blocks if text in block]
-    return block
-
-
-def write_script(folder, project):
-    """The recipes all run ``train.py``."""
-    command = python(run, project)
-    (folder / "train.py").write_text(f"import os\nos.execv({command[0]!r}, {command!r})\n")
+@pytest.fixture(scope="module")
+def undisturbed(zygote, tmp_path_factory):
+    return run_undisturbed(zygote, tmp_path_factory.mktemp("undisturbed"))
 
 
 def follow(cluster, commands):
@@ -82,18 +83,18 @@ def retry_once(project):
     [{"folder": STAMPED}, {"main": retry_once, "arguments": {"ckpt_path": "hpc"}}],
     ids=["stamped folder", "hpc after a retry"],
 )
-def test_a_requeued_job_is_one_run(cluster, tmp_path, plan):
+def test_a_requeued_job_is_one_run(cluster, tmp_path, undisturbed, plan):
     project = Project(at={5: wait_for_agreed_stop}, **plan)
     batch(cluster, project, recipe("USR1@120\nsrun python"), interrupt())
     assert noted(tmp_path, "starts") == [0, 6]
-    check_one_run(tmp_path)
+    assert check_one_run(tmp_path) == undisturbed
 
 
-def test_a_job_that_slurm_takes_away_goes_on_from_a_periodic_checkpoint(cluster, tmp_path):
+def test_a_job_that_slurm_takes_away_goes_on_from_a_periodic_checkpoint(cluster, tmp_path, undisturbed):
     project = Project(at={5: idle}, folder=STAMPED, every_n_steps=3)
     batch(cluster, project, "srun python train.py", interrupt("scontrol requeue"))
     assert noted(tmp_path, "starts") == [0, 4]
-    check_one_run(tmp_path)
+    assert check_one_run(tmp_path) == undisturbed
 
 
 def test_a_job_that_an_array_task_has_submitted_requeues_itself(cluster, tmp_path):
@@ -132,28 +133,27 @@ AS_TASK = "srun sh -c 'echo $$ >task.$SLURM_PROCID; exec bash wrapper.sh'"
         pytest.param("trap '' USR1", TO_ALL, id="torchrun, all processes"),
     ],
 )
-def test_a_wrapper_of_the_manual_passes_the_signal_on(cluster, tmp_path, text, signal):
+def test_a_wrapper_of_the_manual_passes_the_signal_on(cluster, tmp_path, undisturbed, text, signal):
     (tmp_path / "wrapper.sh").write_text(recipe(text).replace("--nproc-per-node=2", "--nproc-per-node=1"))
     batch(cluster, Project(at={5: wait_for_agreed_stop}), AS_TASK, signal)
     assert noted(tmp_path, "starts") == [0, 6]
-    check_one_run(tmp_path)
+    assert check_one_run(tmp_path) == undisturbed
 
 
-def test_torchrun_passes_the_signal_on_when_told_to(cluster, tmp_path):
+def test_torchrun_passes_the_signal_on_when_told_to(cluster, tmp_path, undisturbed):
     script = recipe("--signals-to-handle").replace("--nproc-per-node=2", "--nproc-per-node=1")
     batch(cluster, Project(at={5: wait_for_agreed_stop}), script, interrupt())
     assert noted(tmp_path, "starts") == [0, 6]
-    check_one_run(tmp_path)
+    assert check_one_run(tmp_path) == undisturbed
 
 
-def test_a_loop_around_srun_goes_on_after_a_rank_is_killed(cluster, tmp_path):
+def test_a_loop_around_srun_goes_on_after_a_rank_is_killed(cluster, tmp_path, undisturbed):
     project = Project(at={7: kill}, every_n_steps=3, folder=STAMPED, arguments={"ckpt_path": "hpc"})
     batch(cluster, project, f"echo >>attempts\n{recipe('for try in')}")
     assert (tmp_path / "attempts").read_text() == "\n"
     assert noted(tmp_path, "starts") == [0, 6]
-    check_one_run(tmp_path)
-    seconds = noted(tmp_path, "start_times")[1] - float((tmp_path / "at.7").read_text())
-    print(f"{seconds:.1f} s from the kill to the next step")
+    assert check_one_run(tmp_path) == undisturbed
+    print(f"{seconds_to_restart(tmp_path, 7):.1f} s from the kill to the next step")
 
 
 class Resubmitted(submitit.helpers.Checkpointable):
@@ -191,11 +191,11 @@ PREEMPTION = f"""{interrupt("scancel --signal=TERM")}
     [(wait_for_agreed_stop, interrupt("scancel --signal=USR2")), (wait_for_both_signals, PREEMPTION)],
     ids=["its signal", "SIGTERM first"],
 )
-def test_submitit_requeues_after_the_ranks_have_saved(cluster, tmp_path, action, meanwhile):
+def test_submitit_requeues_after_the_ranks_have_saved(cluster, tmp_path, undisturbed, action, meanwhile):
     output = with_submitit(cluster, Resubmitted(), action, meanwhile)
     assert output.count("Calling checkpoint method") == 1
     assert noted(tmp_path, "starts") == [0, 6]
-    check_one_run(tmp_path)
+    assert check_one_run(tmp_path) == undisturbed
     assert results(tmp_path) == [("success", None)] * 2
 
 

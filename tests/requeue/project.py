@@ -6,6 +6,7 @@ Every attempt runs the same command, as a requeued job does. Its best score is t
 import csv
 import json
 import os
+import re
 import signal
 import time
 from collections.abc import Callable
@@ -18,8 +19,11 @@ from lightning.pytorch import LightningModule, loggers, seed_everything
 from lightning.pytorch.callbacks import LearningRateMonitor, ModelCheckpoint
 from torch.utils.data import DataLoader
 
+from tests.ending.job import Job
 from tests.support.actions import ask_to_stop
 from tests.support.model import make_trainer
+from tests.support.processes import ROOT
+from tests.support.scripts import python
 
 EPOCHS, STEPS = 4, 4
 
@@ -73,7 +77,8 @@ class Project:
     def fit(self, trainer=None, rate=0.1, extra=None, **arguments):
         seed_everything(0, verbose=False)
         trainer = trainer or self.new_trainer()
-        trainer.fit(Model(self, rate, extra), **self.arguments | arguments)
+        trainer.fit(model := Model(self, rate, extra), **self.arguments | arguments)
+        self.note(f"weights.{trainer.global_rank}", [weight.item() for weight in model.parameters()])
         if trainer.is_global_zero:
             best = trainer.checkpoint_callback
             self.note("ends", [float(best.best_model_score), os.path.realpath(best.best_model_path)])
@@ -111,7 +116,8 @@ class Model(LightningModule):
         if step in project.at and self.global_rank == self.trainer.world_size - 1 and not mark.exists():
             mark.write_text(str(time.time()))
             project.at[step]()
-        loss = self.layer(batch.float().unsqueeze(1) / 20).sub(1).square().mean()
+        inputs = torch.nn.functional.dropout(batch.float().unsqueeze(1) / 20)
+        loss = self.layer(inputs).sub(1).square().mean()
         self.log("loss", loss)
         return loss
 
@@ -136,7 +142,10 @@ def rows_of(path):
 
 
 def check_one_run(folder):
-    """There is one log, with each row once and in order, and the best checkpoint lies beside it."""
+    """There is one log, with each row once and in order, and the best checkpoint lies beside it.
+
+    Returns the rows and both ranks' final weights.
+    """
     (log,) = folder.rglob("metrics.csv")
     rows = rows_of(log)
     for column, every in (("loss", 1), ("lr-SGD", 1), ("score", STEPS)):
@@ -146,4 +155,31 @@ def check_one_run(folder):
     assert list(folder.resolve().rglob("epoch=*.ckpt")) == [best]
     assert noted(folder, "ends") == [[1.0, str(best)]]
     assert [path.name for path in folder.rglob("version_*")] == ["version_0"]
-    return rows
+    return {"rows": rows, "weights": [noted(folder, f"weights.{rank}")[-1] for rank in (0, 1)]}
+
+
+def run_undisturbed(zygote, folder):
+    job = Job(zygote, folder, command=python(run, Project()))
+    try:
+        assert job.finish() == [0, 0], job.output
+    finally:
+        job.kill()
+    return check_one_run(folder)
+
+
+def seconds_to_restart(folder, step):
+    """From the action at this step to the first training step of the next start."""
+    return noted(folder, "start_times")[1] - float((folder / f"at.{step}").read_text())
+
+
+def recipe(text, language="sh"):
+    """The one script in the manual that has this text."""
+    blocks = re.findall(rf"```{language}\n(.*?)```", (ROOT / "docs/requeueing.md").read_text(), re.DOTALL)
+    (block,) = [block for block in blocks if text in block]
+    return block
+
+
+def write_script(folder, project):
+    """The recipes all run ``train.py``."""
+    command = python(run, project)
+    (folder / "train.py").write_text(f"import os\nos.execv({command[0]!r}, {command!r})\n")

@@ -13,8 +13,7 @@ import pytest
 from lightning.pytorch import Trainer
 from lightning.pytorch.loggers import CSVLogger, Logger
 
-from tests.ending.job import Job
-from tests.requeue.project import Project, ask_to_requeue, check_one_run, noted, rows_of, run
+from tests.requeue.project import Project, ask_to_requeue, check_one_run, noted, rows_of, run, run_undisturbed
 from tests.support.actions import ask_to_stop, kill
 from tests.support.processes import ROOT, free_port
 from tests.support.scripts import python
@@ -41,13 +40,7 @@ def attempt(start, tmp_path):
 
 @pytest.fixture(scope="module")
 def undisturbed(zygote, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("undisturbed")
-    job = Job(zygote, folder, command=python(run, Project()))
-    try:
-        assert job.finish() == DONE, job.output
-    finally:
-        job.kill()
-    return check_one_run(folder)
+    return run_undisturbed(zygote, tmp_path_factory.mktemp("undisturbed"))
 
 
 def retry_in_the_first_attempt(project):
@@ -238,7 +231,7 @@ def test_a_logger_that_the_script_has_used_goes_back_to_the_log_and_stays_there(
     attempt(project, 0, STOPPED)
     attempt(project, 1, DONE)
     (log,) = tmp_path.rglob("metrics.csv")
-    assert rows_of(log) == [*undisturbed, {"final": "1", "step": "16"}]
+    assert rows_of(log) == [*undisturbed["rows"], {"final": "1", "step": "16"}]
 
 
 class Hosted(Logger):
