@@ -37,19 +37,30 @@ class HeldHandler:
                 raise
 
 
-def hold(undo: ExitStack) -> HeldHandler | None:
-    """``None`` outside a submitit job. Only the main thread can call this."""
+def signal_number() -> int | None:
+    """The signal on which submitit requeues the job, or ``None`` outside a submitit job."""
     for number in signal.valid_signals():
         handler: Any = signal.getsignal(number)
-        if isinstance(handler, HeldHandler):
-            return handler
         name = f"{getattr(handler, '__module__', '')}.{getattr(handler, '__name__', '')}"
-        if name == "submitit.core.job_environment.checkpoint_and_try_requeue":
-            held = HeldHandler(number, handler)
-            signal.signal(number, held)
-            undo.callback(_put_back, held, handler)
-            return held
+        if (
+            isinstance(handler, HeldHandler)
+            or name == "submitit.core.job_environment.checkpoint_and_try_requeue"
+        ):
+            return number
     return None
+
+
+def hold(undo: ExitStack) -> HeldHandler | None:
+    """``None`` outside a submitit job. Only the main thread can call this."""
+    if (number := signal_number()) is None:
+        return None
+    handler: Any = signal.getsignal(number)
+    if isinstance(handler, HeldHandler):
+        return handler
+    held = HeldHandler(number, handler)
+    signal.signal(number, held)
+    undo.callback(_put_back, held, handler)
+    return held
 
 
 def _put_back(held: HeldHandler, handler: Any) -> None:

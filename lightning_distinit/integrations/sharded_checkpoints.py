@@ -52,7 +52,7 @@ def _save_and_rename(strategy: Any, write: Callable[[str | Path], None], path: s
         write(path)
         return
     target, partial = names
-    is_folder = _writes_folder(strategy)
+    is_folder = writes_folder(strategy)
     is_in_charge = strategy.local_rank == 0 if is_folder else strategy.is_global_zero
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
@@ -84,10 +84,10 @@ def _is_needed(strategy: Any, stock_save: Callable[..., None]) -> bool:
         return not (is_decoupled or config.get("datastates") or config.get("nebula", {}).get("enabled"))
     kinds = tuple(package.load("strategies", name) for name in ("FSDPStrategy", "ModelParallelStrategy"))
     # A Trainer gives a single file to its CheckpointIO, while Fabric writes that by itself too.
-    return isinstance(strategy, kinds) and (package == packages.FABRIC or _writes_folder(strategy))
+    return isinstance(strategy, kinds) and (package == packages.FABRIC or writes_folder(strategy))
 
 
-def _writes_folder(strategy: Any) -> bool:
+def writes_folder(strategy: Any) -> bool:
     return _is_deepspeed(strategy) or lightning_checkpoints.saves_shards(strategy)
 
 
@@ -100,7 +100,7 @@ def _choose_names(strategy: Any, path: str | Path) -> tuple[Path, Path] | None:
     target = local_path(path)
     if target and target.is_dir():
         target = target.resolve()
-        if not _writes_folder(strategy) and not (target / "meta.pt").exists():
+        if not writes_folder(strategy) and not (target / "meta.pt").exists():
             return None  # Lightning refuses to put a file in its place.
         if why := _why_irreplaceable(target):
             session.current().warn_once(

@@ -33,6 +33,14 @@ def describe(trainer: "Trainer") -> dict[str, Any]:
     }
 
 
+def names(trainer: "Trainer") -> list[str]:
+    """The script's names for its logs and checkpoints. Other loggers would open a run if they were asked."""
+    loggers = [one for one in trainer.loggers if lightning_loggers.kind_of(one) in _IN_FOLDERS]
+    folders = [_place(str(one.save_dir), one.name, one.version) for one in loggers]
+    folders += [f"{one.dirpath or ''}/{one.filename or ''}" for one in _model_checkpoints(trainer)]
+    return [_without_version(folder) for folder in folders]
+
+
 def reopen(undo: ExitStack, trainer: "Trainer", logs: dict[str, Any]) -> None:
     """A folder that differs by more than a time stamp or a version is the user's choice, and stays."""
     cwd = logs["cwd"]
@@ -91,11 +99,8 @@ def _describe_logger(logger: Any) -> dict[str, Any]:
 def _reopen_folder(
     undo: ExitStack, trainer: "Trainer", logger: Any, saved: dict[str, Any], logs: dict[str, Any]
 ) -> None:
-    def place(save_dir: str, name: str, version: object) -> str:
-        return f"{save_dir}/{name}/{version if isinstance(version, str) else 'version_0'}"
-
     before = _from_here(saved["save_dir"], logs["cwd"]), saved["name"], saved["version"]
-    if not _is_same_place(place(*before), place(logger.save_dir, logger.name, logger.version)):
+    if not _is_same_place(_place(*before), _place(logger.save_dir, logger.name, logger.version)):
         return
     lightning_loggers.reopen_folder(logger, *before)
     if "rows" in saved and trainer.is_global_zero:
@@ -103,9 +108,16 @@ def _reopen_folder(
         lightning_loggers.open_csv(undo, logger, file.rewind(), file.is_there)
 
 
+def _place(save_dir: str, name: str | None, version: object) -> str:
+    return f"{save_dir}/{name}/{version if isinstance(version, str) else 'version_0'}"
+
+
+def _without_version(path: str) -> str:
+    return re.sub(r"/version_\d+\b", "/version", path)
+
+
 def _is_same_place(one: str | Path, other: str | Path) -> bool:
-    masked = (re.sub(r"/version_\d+\b", "/version", without_stamps(paths.absolute(p))) for p in (one, other))
-    return len(set(masked)) == 1
+    return len({_without_version(without_stamps(paths.absolute(path))) for path in (one, other)}) == 1
 
 
 def _from_here(path: str | Path, cwd: str) -> str:

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from lightning_distinit.compat import lightning_resuming
-from lightning_distinit.integrations import packages, trainer_logs
+from lightning_distinit.integrations import packages, sharded_checkpoints, trainer_logs
 from lightning_distinit.run import paths, slurm
 from lightning_distinit.run.fit_identity import FitIdentity, changes, settings_of
 from lightning_distinit.run.requeue import Requeue, Saved
@@ -52,6 +52,7 @@ class TrainerRequeue:
         self._identity: FitIdentity | None = None
         """Set in a fit that may be restarted."""
         self._logs: dict[str, Any] | None = None
+        self._is_restarted_by_torchrun = False
 
     def take_over(self) -> None:
         """Call before the run begins. It adds to the run's configuration."""
@@ -81,6 +82,10 @@ class TrainerRequeue:
         if trainer.state.fn != "fit" or not (requeue or run.config.checkpoint or _torchrun("MAX_RESTARTS")):
             return
         self._identity = identity = self._identify()
+        # torchrun counts restarts for each node, and only where it has seen a rank fail.
+        self._is_restarted_by_torchrun = trainer.strategy.reduce_boolean_decision(
+            _torchrun("RESTART_COUNT"), all=False
+        )
         start = trainer.strategy.broadcast(
             self._decide(identity, resuming) if trainer.is_global_zero else None
         )
@@ -123,7 +128,10 @@ class TrainerRequeue:
         data = {"datamodule": getattr(getattr(trainer, "datamodule", None), "hparams", {})}
         settings = settings_of(model.hparams) | settings_of(data)
         folder = paths.absolute(trainer.default_root_dir)
-        return FitIdentity(list(sys.argv), folder, type(model).__qualname__, settings)
+        whole = settings_of(model.hparams, mask=str) | settings_of(data, mask=str)
+        texts = [f"{name}={whole[name]}" for name in sorted(whole) if whole[name] != settings.get(name)]
+        texts += trainer_logs.names(trainer) if trainer.is_global_zero else []
+        return FitIdentity(list(sys.argv), folder, type(model).__qualname__, settings, texts)
 
     def _name_of(self, identity: FitIdentity) -> str:
         requeue = self._run.config.requeue
@@ -133,7 +141,7 @@ class TrainerRequeue:
         config, requested = self._run.config, resuming.path
         if config.checkpoint and (why := self._why_unwritable(config.checkpoint)):
             return _Start(
-                f"preemption_checkpoint={str(config.checkpoint)!r} can't be written ({why}). Choose a folder"
+                f"preemption_checkpoint={str(config.checkpoint)!r} can't be written ({why}). Choose a path"
                 " to which this job can write."
             )
         start, read = _Start(), cache(partial(self._read, resuming.load_options))
@@ -155,7 +163,7 @@ class TrainerRequeue:
         config = self._run.config
         if config.checkpoint and paths.absolute(path) == paths.absolute(config.checkpoint):
             return True
-        has_run_before = (config.requeue and config.requeue.has_run_before) or _torchrun("RESTART_COUNT")
+        has_run_before = (config.requeue and config.requeue.has_run_before) or self._is_restarted_by_torchrun
         return has_run_before and read(path).fit == self._name_of(identity)
 
     def _warn_of_changes(self, path: str | Path, saved: _Entry, identity: FitIdentity) -> bool:
@@ -185,7 +193,11 @@ class TrainerRequeue:
     def _why_unwritable(self, path: str | Path) -> str | None:
         """A ``CheckpointIO`` of the user's own may store its files anywhere."""
         module = type(self._trainer.strategy.checkpoint_io).__module__
-        return paths.why_unwritable(path) if module.startswith(("lightning", "pytorch_lightning")) else None
+        if not module.startswith(("lightning", "pytorch_lightning")):
+            return None
+        if Path(path).is_dir() and not sharded_checkpoints.writes_folder(self._trainer.strategy):
+            return "it is a folder, and must name a file"
+        return paths.why_unwritable(path)
 
     def _finish(self, requeue: Requeue) -> None:
         if self._run.error is None:

@@ -3,12 +3,18 @@
 import hashlib
 import json
 import re
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import asdict, dataclass
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import PurePath
 
 # 2026-12-26, 21:21:14.35, 20261226_2121 and 1798320074 match. So does 13, which has too few digits to count.
 _DIGIT_PAIRS = re.compile(r"(?<![0-9.])(?:[0-9]{2})+(?:[-_:T ](?:[0-9]{2})+)*(?:\.[0-9]+)?(?![0-9])")
+_DOTTED = re.compile(r"(?<![0-9.])(?:[0-9]{2}){1,2}(?:\.[0-9]{2}){2,}(?![0-9])")  # 2026.12.26 and 21.21.14
+_NUMBERS = re.compile(r"[0-9]+(?:[-_:T ./][0-9]+)*")
+_TIME = re.compile(
+    r"(?<![0-9])(?:[01][0-9]|2[0-3])([-_:.])[0-5][0-9]\1[0-5][0-9](?![0-9])"  # 21-21-14
+    r"|^(?=(?:[^0-9]?[0-9]){10})(?:2|[0-9]{2}[^0-9]|1[7-9][0-9]{8})"  # A date with a time, or Unix time.
+)
 _FEWEST_DIGITS = 6
 _DEEPEST = 8
 
@@ -21,13 +27,21 @@ class FitIdentity:
     folder: str
     model: str
     settings: Mapping[str, str]
+    texts: Sequence[str] = ()
+    """What else may tell it from a similar fit, such as its logger's name. It may have a random part."""
 
     @property
     def key(self) -> str:
         """Equal for two fits that differ only in time stamps."""
         command, folder = [without_stamps(word) for word in self.command], without_stamps(self.folder)
-        text = json.dumps(asdict(self) | {"command": command, "folder": folder}, sort_keys=True)
+        text = json.dumps([command, folder, self.model, self.settings], sort_keys=True)
         return hashlib.sha256(text.encode()).hexdigest()[:16]
+
+    @property
+    def details(self) -> list[str]:
+        """What tells fits with one key apart. A long seed or a date alone counts here, and a time doesn't."""
+        texts = (*self.command, self.folder, *self.texts)
+        return [_NUMBERS.sub(lambda match: "*" if _TIME.search(match[0]) else match[0], one) for one in texts]
 
 
 def without_stamps(text: str) -> str:
@@ -37,12 +51,12 @@ def without_stamps(text: str) -> str:
         whole_part = match[0].partition(".")[0]
         return "*" if sum(map(str.isdigit, whole_part)) >= _FEWEST_DIGITS else match[0]
 
-    return _DIGIT_PAIRS.sub(mask, text)
+    return _DIGIT_PAIRS.sub(mask, _DOTTED.sub("*", text))
 
 
-def settings_of(hyperparameters: object) -> dict[str, str]:
+def settings_of(hyperparameters: object, mask: Callable[[str], str] = without_stamps) -> dict[str, str]:
     """The numbers and texts among hyperparameters, by dotted names. Other objects have no stable form."""
-    return dict(_leaves((), hyperparameters))
+    return dict(_leaves((), hyperparameters, mask))
 
 
 def changes(before: Mapping[str, str], now: Mapping[str, str]) -> list[str]:
@@ -53,9 +67,9 @@ def changes(before: Mapping[str, str], now: Mapping[str, str]) -> list[str]:
     ]
 
 
-def _leaves(names: tuple[str, ...], value: object) -> Iterator[tuple[str, str]]:
+def _leaves(names: tuple[str, ...], value: object, mask: Callable[[str], str]) -> Iterator[tuple[str, str]]:
     if isinstance(value, str | PurePath):
-        yield ".".join(names), without_stamps(str(value))
+        yield ".".join(names), mask(str(value))
     elif isinstance(value, int | float | None):
         yield ".".join(names), str(value)
     elif isinstance(value, Mapping | Sequence) and len(names) < _DEEPEST:
@@ -66,4 +80,4 @@ def _leaves(names: tuple[str, ...], value: object) -> Iterator[tuple[str, str]]:
                 item = value[name]
             except Exception:  # OmegaConf raises for a value that is missing or can't be resolved.
                 continue
-            yield from _leaves((*names, str(name)), item)
+            yield from _leaves((*names, str(name)), item, mask)

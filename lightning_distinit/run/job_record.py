@@ -19,12 +19,16 @@ class FitRecord:
     """What one fit has saved, over all attempts of its job."""
 
     name: str
-    """The key of its identity, and its number among the job's fits with that key."""
+    """It begins with the key of its identity, and sorts by the order of the job's fits with that key."""
     model: str
     path: str
     """Where it saves when it is requeued."""
     attempt: int
     """The restart count under which it last ran."""
+    details: list[str] = field(default_factory=list)
+    """Those of its identity."""
+    process: str = ""
+    """Rank 0's host and process id when it last ran."""
     is_finished: bool = False
     is_requeued: bool = False
     """Whether it has asked for a requeue, or has resumed after one."""

@@ -11,13 +11,14 @@ from typing import NoReturn
 import torch.distributed as dist
 
 from lightning_distinit import console
-from lightning_distinit.compat import interpreter
+from lightning_distinit.compat import interpreter, submitit_handler
 from lightning_distinit.errors import LaunchError
 from lightning_distinit.monitor.messages import STOPPED_STATUS, StopAt
 from lightning_distinit.options import Options, is_none, parse_signal, parse_switch
 from lightning_distinit.parallel import collectives, world
 from lightning_distinit.run import slurm, workers
 from lightning_distinit.run.run import REQUEUE, SIGTERM, Run, RunConfig, end_failed_runs
+from lightning_distinit.run.submitit import leave_requeue_to_submitit
 from lightning_distinit.session import Session
 from lightning_distinit.signals import is_main_thread
 
@@ -41,9 +42,13 @@ class LoopConfig:
         return cls(options.failure_guard, options.stall_timeout, number if requeues else None)
 
     @property
+    def requeues(self) -> bool:
+        return bool(self.requeue_signal and slurm.job_name())
+
+    @property
     def stop_signals(self) -> dict[int, str]:
-        requeue = {int(self.requeue_signal): REQUEUE} if self.requeue_signal and slurm.job_name() else {}
-        return {int(signal.SIGTERM): SIGTERM, **requeue}
+        numbers = (self.requeue_signal, submitit_handler.signal_number()) if self.requeues else ()
+        return {int(signal.SIGTERM): SIGTERM, **{int(number): REQUEUE for number in numbers if number}}
 
 
 class LoopRun(Run):
@@ -52,14 +57,15 @@ class LoopRun(Run):
     def __init__(self, session: Session, config: LoopConfig) -> None:
         super().__init__(session)
         self.steps = 0
-        self.begin(
-            RunConfig(config.stall_timeout, stop_signals=config.stop_signals, is_saved_by_script=True),
-            session.monitor,
+        self.config = RunConfig(
+            config.stall_timeout, stop_signals=config.stop_signals, is_saved_by_script=True
         )
+        self._hand_over = leave_requeue_to_submitit(self) if config.requeues else None
+        self.begin(self.config, session.monitor)
         workers.shield_early_workers()
         if session.is_first(("end the loop at exit", os.getpid())):
             # What follows the script's last line is no stall, and SIGTERM must be able to end it.
-            interpreter.when_script_ends(lambda: end_loop(session))
+            interpreter.when_script_ends(lambda: _end_with_script(session))
 
     def save_and_exit(self, stop: StopAt, where: str, save: Callable[[], object]) -> NoReturn:
         """All ranks call this at the agreed step. If ``save`` raises on any, the job is not requeued."""
@@ -70,7 +76,7 @@ class LoopRun(Run):
                 _barrier()
                 if stop.reason == REQUEUE:
                     if self.rank == 0:
-                        _requeue()
+                        (self._hand_over or _requeue)()
                     _barrier()  # The first rank to exit may end the Slurm step.
         finally:
             self.end()
@@ -118,6 +124,13 @@ def current_loop(session: Session, caller: str) -> LoopRun | None:
 def end_loop(session: Session) -> None:
     if session.runs and isinstance(session.runs[-1], LoopRun):
         session.runs[-1].end()
+
+
+def _end_with_script(session: Session) -> None:
+    """submitit has the job's result by now, and would run it again for a signal that came after the loop."""
+    if session.runs and isinstance(run := session.runs[-1], LoopRun):
+        run.is_work_done = True
+        run.end()
 
 
 def _barrier() -> None:

@@ -2,9 +2,11 @@
 
 import logging
 import os
+import socket
+import zlib
 from collections.abc import Callable
 from dataclasses import dataclass
-from itertools import count
+from itertools import count, zip_longest
 from pathlib import Path
 
 from lightning_distinit.run import paths, slurm
@@ -35,6 +37,7 @@ class Requeue:
         self._own: FitRecord | None = None
         self._others: list[FitRecord] = []
         self._may_resume = False
+        self._doubt: str | None = None
         self.path = self._path(self._number)
         self.fit: str | None = None
         """Names this fit of this job, in every attempt."""
@@ -44,24 +47,23 @@ class Requeue:
         """Requeues the job in place of ``scontrol``."""
 
     def begin(self, identity: FitIdentity, *, is_resume_asked: bool = False) -> None:
-        """Find this fit in the job's record, or add it. ``is_resume_asked``: even within one attempt.
-
-        Fits with one identity are numbered, but only a fit that has finished moves the count on. One that
-        follows a failed fit is taken for a retry of it.
-        """
-        fits, attempt = self._record.read(), slurm.restart_count()
-        done = {name for name, fit in fits.items() if fit.is_finished and fit.attempt == attempt}
-        name = next(name for number in count(1) if (name := f"{identity.key}-{number}") not in done)
-        own = fits.pop(name, None)
-        self._others, self.has_run_before = list(fits.values()), own is not None
+        """Find this fit in the job's record, or add it. ``is_resume_asked``: even within one attempt."""
+        fits, attempt, details = self._record.read(), slurm.restart_count(), identity.details
+        alike = [fit for name, fit in fits.items() if name.startswith(identity.key)]
+        own = _earlier_run(alike, details, attempt, is_resume_asked=is_resume_asked)
+        self._others, self.has_run_before = [fit for fit in fits.values() if fit is not own], own is not None
         is_restart = attempt > 0 and (own is None or own.attempt != attempt or own.is_requeued)
         self._may_resume = is_restart or (is_resume_asked and own is not None)
         if own is None:
-            own = FitRecord(name, identity.model, self._free_path(identity, attempt), attempt)
+            # Steps that start together may count the same number.
+            name = f"{identity.key}-{len(alike) + 1:05}-{zlib.crc32(ascii(details).encode()):08x}"
+            own = FitRecord(name, identity.model, self._free_path(identity, attempt), attempt, details)
         elif not self._may_resume:
             own.checkpoints = {}
+        self._doubt = _doubt(own, details, alike)
         own.attempt, own.is_finished, own.is_requeued = attempt, False, is_restart
-        self._own, self.path, self.fit = own, own.path, f"{self._job}/{name}"
+        own.details, own.process = details, _process()
+        self._own, self.path, self.fit = own, own.path, f"{self._job}/{own.name}"
         self._write()
 
     def choose(self, requested: str | Path | None, read: Callable[[str | Path], Saved]) -> str | None:
@@ -73,6 +75,12 @@ class Requeue:
             is_newer = paths.modified(requested) > paths.modified(own)
             if is_newer and read(requested).step > read(own).step:
                 return None
+        if own and self._doubt:
+            self._session.warn_once(
+                f"This fit resumes from {own}, {self._doubt}. In a sweep, give each trial a default_root_dir"
+                " of its own, such as trial_1.",
+                key="similar fits",
+            )
         return own
 
     def add_checkpoint(self, path: str | Path, step: int) -> None:
@@ -153,3 +161,35 @@ class Requeue:
                 " Submit it from a folder to which its nodes can write.",
                 key="job record",
             )
+
+
+def _earlier_run(
+    alike: list[FitRecord], details: list[str], attempt: int, *, is_resume_asked: bool
+) -> FitRecord | None:
+    """Which of the fits with one key this is. Equal fits go by their order, and a failed one is retried.
+
+    Other details may only mean that a folder has a random name, or that the day has changed. But if a similar
+    fit has finished, the job is a sweep, and if one is from this attempt, it may be a step that still runs.
+    """
+    left = [fit for fit in alike if not (fit.is_finished and fit.attempt == attempt)]
+    if same := [fit for fit in left if fit.details == details]:
+        return same[0]
+    if any(fit.is_finished for fit in alike):
+        return None
+    ended = [fit for fit in left if fit.attempt != attempt or fit.process == _process() or is_resume_asked]
+    return ended[-1] if ended else None
+
+
+def _doubt(own: FitRecord, details: list[str], alike: list[FitRecord]) -> str | None:
+    """Why the checkpoints of ``own`` may be another fit's."""
+    if own.details != details:
+        pairs = zip_longest(own.details, details, fillvalue="")
+        before, now = next(((one, other) for one, other in pairs if one != other), ("", ""))
+        return f"which is from a fit that had {before!r} where this one has {now!r}"
+    if any(fit is not own and fit.details == details for fit in alike):
+        return "but only their order tells the job's fits apart, so the script must not skip any"
+    return None
+
+
+def _process() -> str:
+    return f"{socket.gethostname()}:{os.getpid()}"

@@ -72,6 +72,8 @@ class Run:
         self.agreement: StopAgreement | None = None
         """Set while this run decides where the ranks stop."""
         self.has_stopped = False
+        self.is_work_done = False
+        """Whether the run ends because its script has, so that nothing is left to requeue."""
         self.error: BaseException | None = None
         self._ctrl_c_at = 0.0
         session.runs.append(self)

@@ -28,7 +28,7 @@ def leave_requeue_to_submitit(run: Run) -> Callable[[], None] | None:
         is_owed, held.is_pending = held.is_pending and not has_handed_over, False
         if not run.has_stopped:
             held.must_wait = lambda: False
-            if is_owed:
+            if is_owed and not run.is_work_done:
                 held(held.number, None)
         elif is_owed and run.rank == 0:
             hand_over()  # Slurm preempts a job with SIGTERM, and sends submitit's signal along with it.

@@ -10,6 +10,7 @@ import pytest
 import submitit
 import torch
 
+from tests.frontends import loop
 from tests.requeue.project import (
     Project,
     check_one_run,
@@ -25,23 +26,21 @@ from tests.support.actions import idle, kill, mark, wait_for, wait_for_agreed_st
 from tests.support.processes import ROOT
 from tests.support.scripts import python
 
-pytestmark = [pytest.mark.cluster, pytest.mark.timeout(400)]
+pytestmark = [pytest.mark.cluster, pytest.mark.timeout(600)]
 
 STAMPED = "outputs/%Y-%m-%d/%H-%M-%S"
 JOB = "$(squeue --noheader --states=RUNNING --format=%i)"
 # A requeued job would wait for two minutes. Slurm refuses its credential if it starts within seconds.
-UNTIL_DONE = """
-    while test -n "$(squeue --noheader)"; do
-        waiting=$(squeue --noheader --states=PENDING --format='%i %r' | sed -n 's/ BeginTime//p')
-        if test -n "$waiting"; then sleep 3; scontrol update job=$waiting StartTime=now || true; fi
-        sleep 0.3
-    done"""
-ENVIRONMENT = f"export PATH={Path(sys.executable).parent}:$PATH PYTHONPATH={ROOT}"
+RELEASE = """
+    waiting=$(squeue --noheader --states=PENDING --format='%i %r' | sed -n 's/ BeginTime//p')
+    if test -n "$waiting"; then sleep 3; scontrol update job=$waiting StartTime=now || true; fi"""
+UNTIL_DONE = f'\nwhile test -n "$(squeue --noheader)"; do {RELEASE}; sleep 0.3; done'
+ENVIRONMENT = f"export PATH={Path(sys.executable).parent}:$PATH"
 
 
 def when(condition):
     """A shell command that waits for a condition, and fails if the job ends first."""
-    return f'until {condition}; do test -n "$(squeue --noheader)"; sleep 0.1; done'
+    return f'until {condition}; do test -n "$(squeue --noheader)"; {RELEASE}; sleep 0.2; done'
 
 
 @pytest.fixture(scope="module")
@@ -51,7 +50,7 @@ def undisturbed(zygote, tmp_path_factory):
 
 def follow(cluster, commands):
     """Run commands that submit a job, and see it through. Returns all that it has printed."""
-    finished = cluster.attempt(f"{ENVIRONMENT}\n{commands}\n{UNTIL_DONE}", timeout=360)
+    finished = cluster.attempt(f"{ENVIRONMENT}\n{commands}\n{UNTIL_DONE}", timeout=540)
     logs = (path for pattern in ("*.out", "*.err") for path in sorted(cluster.folder.rglob(pattern)))
     output = finished.output + "".join(path.read_text() for path in logs)
     print(output)
@@ -78,13 +77,10 @@ def retry_once(project):
     project.fit()
 
 
-@pytest.mark.parametrize(
-    "plan",
-    [{"folder": STAMPED}, {"main": retry_once, "arguments": {"ckpt_path": "hpc"}}],
-    ids=["stamped folder", "hpc after a retry"],
-)
-def test_a_requeued_job_is_one_run(cluster, tmp_path, undisturbed, plan):
-    project = Project(at={5: wait_for_agreed_stop}, **plan)
+def test_a_requeued_job_is_one_run_after_a_retry_and_with_hpc(cluster, tmp_path, undisturbed):
+    project = Project(
+        at={5: wait_for_agreed_stop}, main=retry_once, folder=STAMPED, arguments={"ckpt_path": "hpc"}
+    )
     batch(cluster, project, recipe("USR1@120\nsrun python"), interrupt())
     assert noted(tmp_path, "starts") == [0, 6]
     assert check_one_run(tmp_path) == undisturbed
@@ -119,32 +115,31 @@ def test_the_job_stops_ahead_of_a_time_limit_that_only_squeue_knows(cluster, tmp
 
 
 # The testbed's Slurm signals every process of a step. With cgroups, Slurm may signal only the tasks.
-TO_ALL = interrupt()
-TO_TASKS = f"{when('test -e at.5')}; kill -USR1 $(cat task.*)"
-AS_TASK = "srun sh -c 'echo $$ >task.$SLURM_PROCID; exec bash wrapper.sh'"
+TO_ALL = f"scancel --signal=USR1 {JOB}"
+TO_TASKS = "kill -USR1 $(cat task.*)"
 
 
-@pytest.mark.parametrize(
-    ("text", "signal"),
-    [
-        pytest.param("exec python", TO_TASKS, id="exec"),
-        pytest.param("python train.py &", TO_TASKS, id="trap"),
-        pytest.param("trap '' USR1", TO_TASKS, id="torchrun, tasks alone"),
-        pytest.param("trap '' USR1", TO_ALL, id="torchrun, all processes"),
-    ],
-)
-def test_a_wrapper_of_the_manual_passes_the_signal_on(cluster, tmp_path, undisturbed, text, signal):
-    (tmp_path / "wrapper.sh").write_text(recipe(text).replace("--nproc-per-node=2", "--nproc-per-node=1"))
-    batch(cluster, Project(at={5: wait_for_agreed_stop}), AS_TASK, signal)
-    assert noted(tmp_path, "starts") == [0, 6]
+def test_each_wrapper_and_torchrun_recipe_passes_the_signal_on(cluster, tmp_path, undisturbed):
+    """Each attempt of one job takes the next recipe, which saves four starts."""
+
+    def as_task(text):
+        return f"srun sh -c 'echo $$ >task.$SLURM_PROCID; exec bash -c \"$0\"' {shlex.quote(recipe(text))}"
+
+    attempts = {
+        1: (as_task("exec python"), TO_TASKS),
+        4: (as_task("child=$!"), TO_TASKS),
+        6: (as_task("agent=$!"), TO_TASKS),
+        9: (as_task("agent=$!"), TO_ALL),
+        13: (recipe("--signals-to-handle"), TO_ALL),
+    }
+    for count, script in enumerate([*(script for script, _ in attempts.values()), as_task("child=$!")]):
+        (tmp_path / f"{count}.sh").write_text(script.replace("--nproc-per-node=2", "--nproc-per-node=1"))
+    signals = "\n".join(f"{when(f'test -e at.{step}')}; {signal}" for step, (_, signal) in attempts.items())
+    project = Project(at=dict.fromkeys(attempts, wait_for_agreed_stop), folder=STAMPED)
+    output = batch(cluster, project, "source ./${SLURM_RESTART_COUNT:-0}.sh", signals)
+    assert noted(tmp_path, "starts") == [0, *(step + 1 for step in attempts)]
     assert check_one_run(tmp_path) == undisturbed
-
-
-def test_torchrun_passes_the_signal_on_when_told_to(cluster, tmp_path, undisturbed):
-    script = recipe("--signals-to-handle").replace("--nproc-per-node=2", "--nproc-per-node=1")
-    batch(cluster, Project(at={5: wait_for_agreed_stop}), script, interrupt())
-    assert noted(tmp_path, "starts") == [0, 6]
-    assert check_one_run(tmp_path) == undisturbed
+    assert output.count("The training has ended with status 0.") == 2
 
 
 def test_a_loop_around_srun_goes_on_after_a_rank_is_killed(cluster, tmp_path, undisturbed):
@@ -196,6 +191,20 @@ def test_submitit_requeues_after_the_ranks_have_saved(cluster, tmp_path, undistu
     assert output.count("Calling checkpoint method") == 1
     assert noted(tmp_path, "starts") == [0, 6]
     assert check_one_run(tmp_path) == undisturbed
+    assert results(tmp_path) == [("success", None)] * 2
+
+
+class ResubmittedLoop(submitit.helpers.Checkpointable):
+    def __call__(self, plan):
+        loop.main(plan)
+
+
+def test_submitit_requeues_a_hand_written_loop_after_it_has_saved(cluster, tmp_path):
+    plan = loop.Loop(loader={"num_workers": 1}, at={5: {"all": loop.wait_for_a_stop_unless_requeued}})
+    signal = f"{when('test -e mark.5.0 -a -e mark.5.1')}; scancel --signal=USR2 {JOB}"
+    output = follow(cluster, f"{shlex.join(python(submit, ResubmittedLoop(), plan))}\n{signal}")
+    assert output.count("Calling checkpoint method") == 1
+    assert loop.take_steps(tmp_path) == [list(range(1, loop.STEPS + 1))] * 2
     assert results(tmp_path) == [("success", None)] * 2
 
 

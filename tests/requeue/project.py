@@ -40,6 +40,8 @@ def fit_once(project):
 class Project:
     at: dict = field(default_factory=dict)
     """{step: action}. The last rank runs each action once in the whole job, and leaves the file at.STEP."""
+    actor: int = -1
+    """Another rank for those actions."""
     main: Callable = fit_once
     folder: str = "runs"
     """For ``strftime``."""
@@ -113,7 +115,8 @@ class Model(LightningModule):
             project.note("starts", step)
             project.note("start_times", time.time())
         mark = Path(project.home, f"at.{step}")
-        if step in project.at and self.global_rank == self.trainer.world_size - 1 and not mark.exists():
+        is_actor = self.global_rank == project.actor % self.trainer.world_size
+        if step in project.at and is_actor and not mark.exists():
             mark.write_text(str(time.time()))
             project.at[step]()
         inputs = torch.nn.functional.dropout(batch.float().unsqueeze(1) / 20)

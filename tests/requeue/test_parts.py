@@ -5,6 +5,7 @@ import random
 import threading
 import time
 from datetime import datetime
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -45,6 +46,31 @@ def test_time_stamps_do_not_count(form, one, other):
 )
 def test_the_numbers_of_trials_count(form, now, numbers):
     assert len({without_stamps(now.strftime(form).format(number)) for number in numbers}) == 2
+
+
+def details(folder):
+    return FitIdentity(["train.py"], folder, "Model", {}).details
+
+
+@given(
+    st.sampled_from([*FORMATS, "runs/%H-%M-%S", "%d-%m-%Y_%H%M", "runs/%s"]),
+    *[st.datetimes(datetime(2026, 1, 1), datetime(2032, 1, 1))] * 2,
+)
+def test_a_time_of_day_is_not_among_the_details(form, one, other):
+    assert details(one.strftime(form)) == details(other.strftime(form))
+
+
+@pytest.mark.parametrize(
+    ("one", "other"),
+    [
+        ("seed=100001", "seed=100002"),
+        ("3141592653", "3141592654"),
+        ("2024-01-10", "2024-01-11"),
+        ("64_32_16", "32_32_16"),
+    ],
+)
+def test_long_numbers_and_dates_are_among_the_details(one, other):
+    assert details(one) != details(other)
 
 
 def test_settings_are_the_plain_leaves_even_of_a_config_with_gaps():
@@ -129,10 +155,10 @@ def test_an_end_time_that_nobody_gives_is_not_passed_over_in_silence(job, caplog
     assert "can't stop ahead of its time limit" in caplog.text
 
 
-def begin(folder, **settings):
+def begin(folder, *texts, **settings):
     """A fit in a new process."""
     requeue = Requeue(session.Session(), "5", str(folder))
-    requeue.begin(FitIdentity(["train.py"], str(folder), "Model", settings))
+    requeue.begin(FitIdentity(["train.py"], str(folder), "Model", settings, texts))
     return SimpleNamespace(requeue=requeue, chosen=requeue.choose(None, lambda _: Saved(0, requeue.fit)))
 
 
@@ -156,3 +182,26 @@ def test_a_new_fit_does_not_take_the_file_of_one_that_has_resumed(job, tmp_path)
     resumed.requeue.finish(10)
     assert resumed.chosen
     assert [begin(tmp_path, rate=rate).chosen for rate in "12"] == [None, None]
+
+
+def test_steps_that_run_together_and_differ_in_a_long_seed_keep_their_own_checkpoints(
+    job, tmp_path, monkeypatch
+):
+    job(SUBMIT_DIR=tmp_path)
+    saved = {}
+    for pid, seed in enumerate(["seed=100001", "seed=100002"]):
+        with monkeypatch.context() as patches:
+            patches.setattr("os.getpid", lambda pid=pid: pid)
+            saved[seed] = begin(tmp_path, seed).requeue.path
+        Path(saved[seed]).touch(exist_ok=False)
+    job(RESTART_COUNT=1)
+    assert {seed: begin(tmp_path, seed).chosen for seed in reversed(saved)} == saved
+
+
+def test_a_fit_whose_folder_has_a_random_name_resumes_and_says_what_differs(job, tmp_path, caplog):
+    job(SUBMIT_DIR=tmp_path)
+    begin(tmp_path, "logs/brave-otter").requeue.add_checkpoint(tmp_path / "last.ckpt", 3)
+    (tmp_path / "last.ckpt").touch()
+    job(RESTART_COUNT=1)
+    assert begin(tmp_path, "logs/calm-heron").chosen == str(tmp_path / "last.ckpt")
+    assert "had 'logs/brave-otter' where this one has 'logs/calm-heron'" in caplog.text

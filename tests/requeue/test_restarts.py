@@ -144,6 +144,17 @@ def sweep(project, folder):
             project.at = {5: ask_to_requeue}
 
 
+def folds(project):
+    """They share a folder, and differ only in their loggers' names."""
+    for fold in range(3):
+        if not Path(f"done.{fold}").exists():
+            project.trainer = {"logger": CSVLogger("runs", name=f"fold{fold}")}
+            trainer = project.fit()
+            trainer.strategy.barrier()
+            Path(f"done.{fold}").touch()
+            project.at = {5: ask_to_requeue}
+
+
 def fit_twice(project):
     project.fit()
     project.at = {5: ask_to_requeue}
@@ -152,13 +163,22 @@ def fit_twice(project):
 
 @slow
 @pytest.mark.parametrize(
-    ("main", "starts"), [(partial(sweep, folder="trial_{}"), [0, 0, 6, 0]), (fit_twice, [0, 0, 4, 6])]
+    ("main", "starts"),
+    [
+        (partial(sweep, folder="trial_{}"), [0, 0, 6, 0]),
+        (partial(sweep, folder="until-2024-01-{}"), [0, 0, 6, 0]),
+        (folds, [0, 0, 6, 0]),
+        (fit_twice, [0, 0, 4, 6]),
+    ],
+    ids=["numbers", "dates", "names of loggers", "equal fits"],
 )
 def test_each_fit_of_a_job_resumes_its_own_checkpoint(attempt, tmp_path, main, starts):
     project = Project(main=main, folder=STAMPED)
     attempt(project, 0, STOPPED)
-    assert FRESH not in attempt(project, 1, DONE)
+    output = attempt(project, 1, DONE)
     assert noted(tmp_path, "starts") == starts
+    assert FRESH not in output
+    assert output.count("only their order tells") == (main is fit_twice)
 
 
 @slow
@@ -268,6 +288,14 @@ def test_an_unwritable_preemption_checkpoint_is_refused_at_the_start(attempt, tm
     (tmp_path / "file").touch()
     output = attempt(Project(strategy={"preemption_checkpoint": "file/a/stop.ckpt"}), 0, [1, 1])
     assert f"preemption_checkpoint='file/a/stop.ckpt' can't be written ({tmp_path}/file: Not a" in output
+    assert noted(tmp_path, "starts") == []
+
+
+@slow
+def test_a_preemption_checkpoint_that_names_a_folder_is_refused_at_the_start(attempt, tmp_path):
+    (tmp_path / "saved").mkdir()
+    output = attempt(Project(strategy={"preemption_checkpoint": "saved"}), 0, [1, 1])
+    assert "preemption_checkpoint='saved' can't be written (it is a folder" in output
     assert noted(tmp_path, "starts") == []
 
 
