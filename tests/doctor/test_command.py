@@ -158,6 +158,7 @@ def test_a_taken_port_ends_all_ranks_with_one_report(ranks):
     assert len(report["ranks"]) == 2
 
 
+@pytest.mark.slow
 @needs_named_gloo_threads
 def test_a_collective_that_hangs_on_a_stopped_rank_is_reported(ranks):
     ranks.start(bare_ranks(2), "--timeout", 4)

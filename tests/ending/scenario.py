@@ -55,7 +55,6 @@ class Scenario:
     """An action that every rank runs before it makes its Trainer."""
     main: Callable = fit_once
     """What the script does between the places before and after. It is given this scenario and a Trainer."""
-    seed: int = 0
     ckpt_path: str | None = None
 
     trainer: dict = field(default_factory=dict)
@@ -72,7 +71,6 @@ class Scenario:
 
     samples: int = 24
     validation_samples: int = 12
-    batch_size: int = 2
     loader: dict = field(default_factory=dict)
     """More arguments for the training DataLoader."""
     stuck_from: int | None = None
@@ -113,7 +111,7 @@ def perform(action):
 
 
 def run(scenario):
-    seed_everything(scenario.seed, verbose=False)
+    seed_everything(0, verbose=False)
     perform(scenario.first)
     trainer = scenario.new_trainer()
     scenario.reach("before")
@@ -185,7 +183,7 @@ class Model(LightningModule):
         )
         if self.scenario.own_batch_sampler:
             return DataLoader(samples, batch_sampler=BatchSampler(DistributedSampler(samples), 2, False))
-        return DataLoader(samples, batch_size=self.scenario.batch_size, **order, **self.scenario.loader)
+        return DataLoader(samples, batch_size=2, **order, **self.scenario.loader)
 
     def val_dataloader(self):
         if self.scenario.uneven_validation:

@@ -112,6 +112,7 @@ def test_under_other_launchers(start, launcher, how, place, rank, peers):
     assert job.output.count("in boom") == (cause == BUG), job.output
 
 
+@pytest.mark.slow
 def test_lightnings_first_rank_does_not_report_success_before_the_others_have_finished(start):
     job = start(launcher="popen", at={"after": {"1": fail_after_rank_0s_last_line(2)}})
     assert job.finish() != [0], job.output

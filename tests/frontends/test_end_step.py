@@ -118,6 +118,7 @@ def load_with_each_context():
         assert loader.multiprocessing_context is context
 
 
+@pytest.mark.slow
 def test_a_loader_keeps_its_own_context():
     succeed(load_with_each_context, [{}])
 

@@ -251,6 +251,7 @@ def pause_together_and_then_alone():
     distinit.barrier()
 
 
+@pytest.mark.slow
 def test_a_pause_of_all_is_no_stall_but_keeping_another_waiting_is(start):
     job = start(command=python(pause_together_and_then_alone))
     assert 0 not in job.finish(), job.output

@@ -53,6 +53,7 @@ def test_each_tree_has_the_names_and_sends_the_wrong_class_to_the_right_import()
     succeed(try_every_pair, [{}])
 
 
+@pytest.mark.slow
 def test_importing_the_package_after_lightning_is_enough_for_the_names():
     finished = run([sys.executable, Path(__file__).with_name("import_order.py")])
     assert finished.status == 0, finished.output
@@ -201,6 +202,7 @@ def fail_with_shards():
     trainer.fit(Sharded(), loader())
 
 
+@pytest.mark.slow
 @needs_fully_shard_on_cpu
 def test_one_ranks_exception_is_shown_although_a_callback_would_save_shards(start):
     job = start(command=python(fail_with_shards), env={"SLURM_NTASKS_PER_NODE": 2})

@@ -69,6 +69,7 @@ def fit_from_first_process(folder, arguments):
     fit(arguments, str(folder))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "nodes",
     [

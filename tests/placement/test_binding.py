@@ -209,6 +209,7 @@ def start_loader_workers(a, b, both):
     assert loader.worker_init_fn is note_start
 
 
+@pytest.mark.slow
 def test_loader_workers_use_free_cores_keep_off_other_ranks_and_still_run_the_users_function(run):
     run(start_loader_workers)
 

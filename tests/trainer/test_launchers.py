@@ -42,6 +42,7 @@ def fail_once_and_fit(folder):
     fit({"plugin": False}, folder)
 
 
+@pytest.mark.slow
 def test_torchrun_with_the_strategy_alone_and_a_restart(zygote, tmp_path):
     finished = run(
         [*TORCHRUN, "--standalone", "--max-restarts=1", *python(fail_once_and_fit, tmp_path)[1:]],
@@ -84,6 +85,7 @@ def fit_at_every_size(folder):
     print("all done")
 
 
+@pytest.mark.slow
 def test_trainers_of_every_size_in_one_script_and_a_child_that_is_no_rank(zygote, tmp_path):
     finished = run(python(fit_at_every_size, tmp_path), zygote=zygote, cwd=tmp_path)
     assert (finished.status, finished.output.count("all done")) == (0, 2), finished.output
@@ -94,6 +96,7 @@ def test_trainers_of_every_size_in_one_script_and_a_child_that_is_no_rank(zygote
     assert (child["launcher"], child["world_size"], child["main_port"]) == ("none", 1, None)
 
 
+@pytest.mark.slow
 def test_the_plugin_alone_lets_lightning_start_the_ranks(zygote, tmp_path):
     finished = run(train_command(tmp_path, devices=2, strategy="ddp"), zygote=zygote)
     assert finished.status == 0, finished.output

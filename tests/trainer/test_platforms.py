@@ -26,6 +26,7 @@ def fit_as_script(folder):
     fit({"devices": 2}, str(folder))
 
 
+@pytest.mark.slow
 def test_lightning_starts_the_ranks_of_each_pod_and_both_pods_end(tmp_path):
     first, _ = succeed(fit_as_script, two_nodes(kubeflow), tmp_path)
     records = records_in(tmp_path)

@@ -118,6 +118,7 @@ def fit_in_a_helper_process(folder):
         subprocess.run(train_command(folder), check=True)
 
 
+@pytest.mark.slow
 def test_a_trainer_in_a_ranks_own_subprocess_is_a_job_of_its_own(tmp_path):
     first, _ = succeed(fit_in_a_helper_process, slurm_ranks(2), tmp_path)
     assert_one_job(records_in(tmp_path), 1)
@@ -222,6 +223,7 @@ class Stall(Callback):
         mark("failed")
 
 
+@pytest.mark.slow
 def test_the_timeout_bounds_a_collective():
     arguments = {
         "strategy": {"timeout": timedelta(seconds=4), "failure_guard": False},
