@@ -25,7 +25,13 @@ def patch(undo: ExitStack, owner: Any, name: str, value: object) -> None:
 def patch_method(undo: ExitStack, instance: Any, name: str, function: Callable[..., Any]) -> None:
     """Replace a method of one instance, if the instance has it."""
     if hasattr(instance, name):
-        patch(undo, instance, name, _Method(function, getattr(instance, name)))
+        # A bound method is pickled by its function's name, which a decorator may have changed.
+        original = vars(instance).get(name) or partial(_call_class_method, instance, name)
+        patch(undo, instance, name, _Method(function, original))
+
+
+def _call_class_method(instance: Any, name: str, /, *args: Any, **kwargs: Any) -> Any:
+    return getattr(type(instance), name)(instance, *args, **kwargs)
 
 
 class _Method:

@@ -105,7 +105,7 @@ def catch_ctrl_c():
 
 def pickle_the_trainer():
     loop = pickle.loads(pickle.dumps(current_trainer())).fit_loop
-    assert loop.on_advance_end.func.__self__ is loop
+    assert loop.on_advance_end.args == (loop, "on_advance_end")
 
 
 def leave_a_loader_running():
