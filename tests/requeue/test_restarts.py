@@ -292,8 +292,9 @@ def test_an_unwritable_preemption_checkpoint_is_refused_at_the_start(attempt, tm
 
 
 @slow
-def test_a_preemption_checkpoint_that_names_a_folder_is_refused_at_the_start(attempt, tmp_path):
+def test_a_sharded_checkpoint_in_the_way_of_the_preemption_checkpoint_is_found_at_once(attempt, tmp_path):
     (tmp_path / "saved").mkdir()
+    (tmp_path / "saved" / "meta.pt").touch()
     output = attempt(Project(strategy={"preemption_checkpoint": "saved"}), 0, [1, 1])
     assert "preemption_checkpoint='saved' can't be written (it is a folder" in output
     assert noted(tmp_path, "starts") == []
