@@ -1,72 +1,100 @@
 """Running metrics, which neither Lightning nor torchmetrics puts in a checkpoint."""
 
 import sys
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Collection
+from contextlib import suppress
 from dataclasses import fields
+from itertools import islice
 from typing import Any
 
+import numpy as np
 import torch
 from torchmetrics import Metric, MetricCollection
 
 _LATEST_VALUES = ("_callback_metrics", "_logged_metrics", "_progress_bar_metrics")
 _ENTRY_STATE = ("value", "cumulated_batch_size", "has_reset", "_forward_cache", "_computed", "_update_count")
-_MOST_BYTES = 2 * 1024 * 1024
+#: What torchmetrics' Running and MinMaxMetric keep beside their declared states.
+_WRAPPER_STATE = ("_num_vals_seen", "min_val", "max_val")
+_MOST_BYTES, _BYTES_PER_VALUE, _LONGEST_CONTAINER = 2 * 1024 * 1024, 32, 256
 
 
-def logged_state(trainer: Any) -> dict[str, Any]:
-    """What ``self.log`` has gathered on this rank during a fit. Reading it runs no collective."""
-    batches, connector = trainer.fit_loop.epoch_loop, trainer._logger_connector
-    return {
-        "training": {key: _entry_state(entry) for key, entry in batches._results.items()},
-        "validation": {key: _entry_state(entry) for key, entry in batches.val_loop._results.items()},
+def state_of(trainer: Any) -> dict[str, Any]:
+    """This rank's metrics, as plain data. Those that can't be saved are ``None``. It runs no collective."""
+    batches, connector, copy = trainer.fit_loop.epoch_loop, trainer._logger_connector, _Copier()
+    logged = {
+        "training": {key: copy(_entry_state(entry)) for key, entry in batches._results.items()},
+        "validation": {key: copy(_entry_state(entry)) for key, entry in batches.val_loop._results.items()},
         "validation_steps": dict(batches.val_loop._seen_batches_per_dataloader),
-        "latest": [_copy(getattr(connector, name)) for name in _LATEST_VALUES],
+        "latest": [
+            dict(filter(None, map(copy, getattr(connector, name).items()))) for name in _LATEST_VALUES
+        ],
     }
+    states = {}
+    for name, metric in _modules_of(trainer).items():
+        if isinstance(metric, MetricCollection):
+            list(metric.values(copy_state=False))  # Its members share states, and this renews the links.
+        elif isinstance(metric, Metric) and (metric._update_count or vars(metric).keys() & _WRAPPER_STATE):
+            states[name] = copy({key: getattr(metric, key) for key in _state_names(metric)})
+    return {"logged": logged, "torchmetrics": states}
 
 
-def restore_logged(trainer: Any, state: dict[str, Any]) -> None:
+def lost_from(trainer: Any, state: dict[str, Any]) -> list[str]:
+    """The names of the metrics that were not saved, or no longer fit their state."""
+    modules, logged = _modules_of(trainer), state["logged"]
+    lost = [key for key, saved in (logged["training"] | logged["validation"]).items() if saved is None]
+    return lost + [name for name, one in state["torchmetrics"].items() if not _fits(modules.get(name), one)]
+
+
+def restore(trainer: Any, state: dict[str, Any], lost: Collection[str]) -> None:
+    """``lost`` must be the same on every rank, as computing a metric is a collective."""
     batches, device = trainer.fit_loop.epoch_loop, trainer.strategy.root_device
+    logged, states = state["logged"], state["torchmetrics"]
+    metrics = {name: one for name, one in _modules_of(trainer).items() if isinstance(one, Metric)}
+    for metric in metrics.values():
+        if metric._update_count:  # From the sanity check.
+            metric.reset()
+    for name in states.keys() - lost:
+        vars(metrics[name]).update(_to(states[name], metrics[name].device), _computed=None)
     for results, name in ((batches._results, "training"), (batches.val_loop._results, "validation")):
-        for key, saved in state[name].items():
-            _restore_entry(trainer, results, key, _to(saved, device))
-    batches.val_loop._seen_batches_per_dataloader.update(state["validation_steps"])
-    for name, values in zip(_LATEST_VALUES, state["latest"], strict=True):
+        for key, saved in logged[name].items():
+            if key in lost:
+                continue
+            values, attribute = _to(saved["state"], device), saved["arguments"]["metric_attribute"]
+            # An empty metric may raise when Lightning computes it.
+            if attribute in metrics and (attribute not in lost or "_computed" in values):
+                values.setdefault("value", metrics[attribute])
+            if "value" in values:
+                _restore_entry(trainer, results, key, saved | {"state": values})
+    batches.val_loop._seen_batches_per_dataloader.update(logged["validation_steps"])
+    for name, values in zip(_LATEST_VALUES, logged["latest"], strict=True):
         getattr(trainer._logger_connector, name).update(_to(values, device))
 
 
-def torchmetrics_state(module: torch.nn.Module) -> dict[str, dict[str, Any] | None]:
-    """The states of a module's metrics, by name. Those that would bloat a checkpoint are ``None``."""
-    states: dict[str, dict[str, Any] | None] = {}
-    room = _MOST_BYTES
-    for name, metric in module.named_modules():
-        if isinstance(metric, MetricCollection):
-            list(metric.values(copy_state=False))  # Its members share states, and this renews the links.
-        elif isinstance(metric, Metric) and metric._update_count:
-            state = {key: getattr(metric, key) for key in (*metric._defaults, "_update_count")}
-            size = _size_of(state)
-            states[name] = _copy(state) if size <= room else None
-            room -= size if size <= room else 0
-    return states
+def _modules_of(trainer: Any) -> dict[str, torch.nn.Module]:
+    """The model's parts, and metrics that the model or a callback holds in an attribute, list or dict."""
+    seen: set[torch.nn.Module] = set()
+    found, kinds = dict(trainer.lightning_module.named_modules(seen)), Counter[str]()
+    for owner in (trainer.lightning_module, *trainer.callbacks):
+        kinds[kind := type(owner).__name__] += 1
+        for name, value in vars(owner).items():
+            parts = (
+                value.values() if isinstance(value, dict) else value if isinstance(value, list) else [value]
+            )
+            for n, part in enumerate(islice(parts, _LONGEST_CONTAINER)):
+                if isinstance(part, Metric | MetricCollection):
+                    found.update(part.named_modules(seen, f"{kind}[{kinds[kind] - 1}].{name}[{n}]"))
+    return found
 
 
-def restore_torchmetrics(module: torch.nn.Module, states: dict[str, dict[str, Any] | None]) -> list[str]:
-    """Returns the names of those that start from nothing."""
-    lost = []
-    for name, metric in module.named_modules():
-        if not isinstance(metric, Metric):
-            continue
-        if name not in states:
-            if metric._update_count:  # From the sanity check.
-                metric.reset()
-        elif (state := states[name]) is not None and _fits(metric, state):
-            vars(metric).update(_to(state, metric.device), _computed=None)
-        else:
-            lost.append(name)
-    return lost
+def _state_names(metric: Metric) -> set[str]:
+    return {*metric._defaults, "_update_count", *(vars(metric).keys() & _WRAPPER_STATE)}
 
 
-def _fits(metric: Metric, state: dict[str, Any]) -> bool:
-    return state.keys() == {*metric._defaults, "_update_count"} and all(
+def _fits(metric: object, state: dict[str, Any] | None) -> bool:
+    if state is None or not isinstance(metric, Metric) or state.keys() != _state_names(metric):
+        return False
+    return all(
         default.shape == state[key].shape
         for key, default in metric._defaults.items()
         if isinstance(default, torch.Tensor) and default.numel() > 1
@@ -80,7 +108,7 @@ def _entry_state(entry: Any) -> dict[str, Any]:
     return {
         "arguments": arguments | {"reduce_fx": meta.reduce_fx.__name__},
         "sync": {"_should": sync.should, "rank_zero_only": sync.rank_zero_only},
-        "state": _copy({name: value for name, value in state.items() if not isinstance(value, Metric)}),
+        "state": {name: value for name, value in state.items() if not isinstance(value, Metric)},
     }
 
 
@@ -89,10 +117,6 @@ def _restore_entry(trainer: Any, results: Any, key: str, saved: dict[str, Any]) 
     meta = result._Metadata(**saved["arguments"])
     meta.sync = result._Sync(fn=trainer.strategy.reduce, **saved["sync"])
     state = saved["state"]
-    if "value" not in state:
-        state["value"] = dict(trainer.lightning_module.named_modules()).get(meta.metric_attribute)
-        if state["value"] is None:
-            return
     entry = results[key] = result._ResultMetric(meta, isinstance(state["value"], torch.Tensor))
     vars(entry).update(state, meta=_RestoredArguments(meta, results, key))
 
@@ -108,31 +132,56 @@ class _RestoredArguments:
 
     def __ne__(self, new: Any) -> bool:
         entry = self._results[self._key]
-        if (new.reduce_fx, new.metric_attribute) == (self.reduce_fx, self.metric_attribute):
+        is_same_reduction = new.reduce_fx.__name__ == self.reduce_fx.__name__  # Python's max, or torch's.
+        if is_same_reduction and new.metric_attribute == self.metric_attribute:
             entry.meta = new
         else:
             self._results[self._key] = type(entry)(new, new.metric_attribute is None)
         return False
 
 
-def _size_of(value: Any) -> int:
-    if isinstance(value, torch.Tensor):
-        return value.nbytes
-    parts = value.values() if isinstance(value, dict) else value if isinstance(value, list | tuple) else ()
-    return sum(map(_size_of, parts))
+class _Copier:
+    """Copies values as data that ``weights_only=True`` loads, up to a total size."""
+
+    def __init__(self) -> None:
+        self._room = _MOST_BYTES
+
+    def __call__(self, value: Any) -> Any:
+        """Returns ``None`` if the value is too large, or holds objects of other classes."""
+        room = self._room
+        with suppress(Exception):
+            return self._copy(value)
+        self._room = room
+        return None
+
+    def _copy(self, value: Any) -> Any:
+        size = len(value) if isinstance(value, str | bytes) else getattr(value, "nbytes", 0)
+        self._room -= _BYTES_PER_VALUE + size
+        if self._room < 0:
+            raise OverflowError
+        if isinstance(value, torch.Tensor) and _has_own_storage(value):
+            return value.detach().as_subclass(torch.Tensor).clone()
+        if isinstance(value, np.generic):
+            return self._copy(value.item())
+        if isinstance(value, str):
+            return "".join(value)  # Without its subclass, such as an enum.
+        if type(value) is dict:
+            return dict(map(self._copy, value.items()))
+        if type(value) in (list, tuple):
+            return type(value)(map(self._copy, value))
+        if value is None or type(value) in (bool, int, float, bytes):
+            return value
+        raise TypeError
 
 
-def _copy(value: Any) -> Any:
-    return _map(value, lambda tensor: tensor.detach().clone())
+def _has_own_storage(tensor: torch.Tensor) -> bool:
+    """Subclasses such as ``DTensor`` only wrap other tensors."""
+    return type(tensor).__torch_dispatch__ is torch.Tensor.__torch_dispatch__
 
 
 def _to(value: Any, device: torch.device) -> Any:
-    return _map(value, lambda tensor: tensor.to(device))
-
-
-def _map(value: Any, function: Callable[[torch.Tensor], torch.Tensor]) -> Any:
     if isinstance(value, torch.Tensor):
-        return function(value)
+        return value.to(device)
     if isinstance(value, dict):
-        return {key: _map(part, function) for key, part in value.items()}
-    return type(value)(_map(part, function) for part in value) if type(value) in (list, tuple) else value
+        return {key: _to(part, device) for key, part in value.items()}
+    return type(value)(_to(part, device) for part in value) if isinstance(value, list | tuple) else value

@@ -85,7 +85,10 @@ class Resumption:
     def _unpack_own(self) -> dict[str, Any]:
         ranks = self._record.ranks
         packed = ranks[self._trainer.global_rank] if len(ranks) == self._trainer.world_size else None
-        return {} if packed is None else dict(rank_states.unpack(packed))
+        try:
+            return {} if packed is None else dict(rank_states.unpack(packed))
+        except Exception as error:
+            return {"error": type(error).__name__}
 
     def _why_no_state(self, own: dict[str, Any]) -> str:
         if self._changes:
@@ -112,11 +115,7 @@ class Resumption:
             lightning_data.begin_iterating(trainer, [] if is_over else state.get("finished_once", []))
         if state:
             self._restore_gradient_order()
-            lightning_metrics.restore_logged(trainer, state["logged"])
-            if lost := lightning_metrics.restore_torchmetrics(
-                trainer.lightning_module, state["torchmetrics"]
-            ):
-                self._problems.append(f"the state of {', '.join(lost)} was too large to save, or has changed")
+            self._restore_metrics()
         self._warn()
         if state and not self._changes:
             set_states(global_generators(), state["generators"])
@@ -174,6 +173,13 @@ class Resumption:
                 self._problems.append(f"{problem}, so {MAY_REPEAT}")
             positions.append(position)
         return positions
+
+    def _restore_metrics(self) -> None:
+        everyone = self._gather(lightning_metrics.lost_from(self._trainer, self._state))
+        lost = sorted({name for own in everyone for name in own})
+        lightning_metrics.restore(self._trainer, self._state, lost)
+        if lost:
+            self._problems.append(f"the state of {', '.join(lost)} could not be saved, or no longer fits")
 
     def _restore_gradient_order(self) -> None:
         order, model = self._record.gradient_order, self._trainer.model

@@ -71,7 +71,7 @@ class TrackedLoader:
     def __init__(self, loader: Any, *, keeps_last: bool = False) -> None:
         """``keeps_last`` is for a consumer that fetches one batch ahead."""
         self.loader, self.method, self._keeps_last = loader, method_for(loader), keeps_last
-        self.num_workers: int = loader.num_workers if isinstance(loader, DataLoader) else 0
+        self.num_workers = int(loader.num_workers) if isinstance(loader, DataLoader) else 0
         self.is_persistent = bool(self.num_workers and loader.persistent_workers)
         self.progress = Progress()
         self.sampler: CountingSampler | None = None

@@ -1,0 +1,139 @@
+"""What real projects have beside a plain model. Each job resumes from every checkpoint that it has saved."""
+
+import logging
+import threading
+from dataclasses import dataclass
+from logging.handlers import BufferingHandler
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from lightning.pytorch import Callback, LightningModule, seed_everything
+from lightning.pytorch.callbacks import ModelCheckpoint
+from torch.utils.data import DataLoader
+from torchmetrics import MeanMetric, MetricTracker, MinMaxMetric, SumMetric
+from torchmetrics.classification import BinaryAUROC
+from torchmetrics.wrappers import Running
+
+from tests.support.forked import bare_ranks, values
+from tests.support.model import make_trainer
+
+pytestmark = pytest.mark.slow
+
+
+class Plain(LightningModule):
+    """Two epochs of four steps, with a checkpoint after every second step and after each epoch."""
+
+    def __init__(self):
+        super().__init__()
+        self.net = torch.nn.Sequential(torch.nn.Linear(1, 8), torch.nn.Dropout(), torch.nn.Linear(8, 1))
+
+    def train_dataloader(self):
+        return DataLoader(torch.linspace(0, 1, 8 * self.trainer.world_size).unsqueeze(1), 2, shuffle=True)
+
+    def training_step(self, batch):
+        loss = self.net(batch).square().mean()
+        self.note(loss.detach())
+        return loss
+
+    def note(self, loss):
+        self.log("loss", loss, on_epoch=True)
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), 0.1)
+
+
+@dataclass
+class Ending:
+    weights: list
+    metrics: dict
+    warnings: str
+
+
+def fit(kind, folder, path=None):
+    seed_everything(0, verbose=False)
+    logging.getLogger("lightning_distinit").addHandler(log := BufferingHandler(1000))
+    savers = [
+        ModelCheckpoint(folder, "{step}", every_n_train_steps=2, save_top_k=-1),
+        ModelCheckpoint(folder, "{epoch}", save_top_k=-1),
+    ]
+    trainer, model = make_trainer(callbacks=savers, enable_checkpointing=True, max_epochs=2), kind()
+    trainer.fit(model, ckpt_path=path)
+    return Ending(
+        [one.tolist() for one in model.state_dict().values()],
+        {name: float(value) for name, value in trainer.callback_metrics.items()},
+        "".join(one.getMessage() for one in log.buffer if "Training goes on" in one.getMessage()),
+    )
+
+
+def resume_from_each(kind):
+    """The uninterrupted job's ending, and the resumed jobs' by the name of their checkpoint."""
+    whole = fit(kind, "whole")
+    return whole, {path.stem: fit(kind, path.stem, path) for path in sorted(Path("whole").iterdir())}
+
+
+def endings(kind, ranks=1):
+    return values(resume_from_each, bare_ranks(ranks), kind)[0]
+
+
+class Tagged(torch.Tensor):
+    """Like the tensors of torchvision and MONAI."""
+
+    def __deepcopy__(self, memo):
+        return self.clone()
+
+
+class Sums(Callback):
+    def __init__(self):
+        self.total = SumMetric()
+
+    def on_train_batch_end(self, trainer, model, outputs, *_):
+        model.log("total", self.total(outputs["loss"]) + self.total.compute())
+
+
+class ManyMetrics(Plain):
+    def __init__(self):
+        super().__init__()
+        self.recent, self.extremes = Running(SumMetric(), 3), MinMaxMetric(MeanMetric())
+        self.by_name = {"sum": SumMetric()}
+
+    def configure_callbacks(self):
+        return Sums()
+
+    def note(self, loss):
+        for metric in (self.recent, self.extremes, self.by_name["sum"]):
+            metric.update(loss)
+        self.log_dict({"recent": self.recent.compute(), "sum": self.by_name["sum"].compute()})
+        self.log_dict(self.extremes.compute())
+        self.log("builtin", loss, on_epoch=True, reduce_fx=sum)
+        self.log(np.str_("class"), loss.as_subclass(Tagged), on_epoch=True)
+        self.trainer.callback_metrics["numpy"] = np.float32(loss.item())
+        self.trainer.logged_metrics["unpicklable"] = threading.Lock()
+
+
+@pytest.mark.parametrize("kind", [ManyMetrics])
+def test_it_ends_as_if_it_had_never_stopped(kind):
+    whole, resumed = endings(kind)
+    assert len(resumed) == 6
+    assert resumed == dict.fromkeys(resumed, whole)
+
+
+class LostMetrics(Plain):
+    """Only rank 0's area is too large to save, and an empty one raises when it is computed."""
+
+    def __init__(self):
+        super().__init__()
+        self.area, self.tracker = BinaryAUROC(), MetricTracker(SumMetric(), maximize=True)
+
+    def note(self, loss):
+        self.area.update(torch.rand(size := 2 if self.global_rank else 50_000), torch.arange(size) % 2)
+        self.log("area", self.area, on_step=False, on_epoch=True)
+        self.tracker.increment()
+        self.tracker.update(loss)
+
+
+def test_a_metric_that_is_lost_gets_a_warning():
+    whole, resumed = endings(LostMetrics, ranks=2)
+    assert all(one.weights == whole.weights and "tracker" in one.warnings for one in resumed.values())
+    assert "the state of area, " in resumed["step=4"].warnings
