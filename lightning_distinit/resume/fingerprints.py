@@ -2,6 +2,7 @@
 
 import zlib
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from itertools import islice
 from numbers import Number
 from typing import Any
@@ -14,13 +15,17 @@ _VALUES_PER_PART, _PARTS, _DEPTH = 256, 1024, 5
 
 def fingerprint(batch: object) -> int:
     """The same in any process. It reads only a sample of a large batch."""
-    return zlib.crc32(repr(list(islice(_parts(batch, _DEPTH), _PARTS))).encode())
+    return zlib.crc32(repr(list(islice(_readable_parts(batch, _DEPTH), _PARTS))).encode())
+
+
+def _readable_parts(value: Any, depth: int) -> Iterator[object]:
+    with suppress(Exception):  # Such as a sparse tensor, or a subclass that lacks an operation.
+        yield from _parts(value, depth)
 
 
 def _parts(value: Any, depth: int) -> Iterator[object]:
     if isinstance(value, torch.Tensor):
-        if value.layout == torch.strided and not (value.is_nested or value.is_meta or value.is_quantized):
-            yield _sample(value.detach().reshape(-1))
+        yield _sample(value.detach().reshape(-1))
     elif isinstance(value, np.ndarray):
         if not value.dtype.hasobject:
             yield _sample(value.reshape(-1))
@@ -32,7 +37,7 @@ def _parts(value: Any, depth: int) -> Iterator[object]:
         if not isinstance(value, list | tuple | Mapping):
             value = getattr(value, "__dict__", ())
         for part in value.values() if isinstance(value, Mapping) else value:
-            yield from _parts(part, depth - 1)
+            yield from _readable_parts(part, depth - 1)
 
 
 def _sample(flat: Any) -> object:

@@ -112,7 +112,22 @@ class ManyMetrics(Plain):
         self.trainer.logged_metrics["unpicklable"] = threading.Lock()
 
 
-@pytest.mark.parametrize("kind", [ManyMetrics])
+class OddStream:
+    def __iter__(self):
+        for _ in range(4):
+            batch = torch.rand(2, 1)
+            yield torch.masked.masked_tensor(batch, batch > 0), batch.to_sparse(), batch
+
+
+class OddBatches(Plain):
+    def train_dataloader(self):
+        return OddStream()
+
+    def on_before_batch_transfer(self, batch, _):
+        return batch[-1]
+
+
+@pytest.mark.parametrize("kind", [ManyMetrics, OddBatches])
 def test_it_ends_as_if_it_had_never_stopped(kind):
     whole, resumed = endings(kind)
     assert len(resumed) == 6
