@@ -145,6 +145,7 @@ class Restart:
         if self.point is Point.EPOCH_END:
             loop.epoch_progress.total.processed -= 1
             loop.epoch_progress.current.processed -= 1
+        before = counters_of(self.trainer).total
         loop.on_run_start()
         if self.point.is_outside_epochs:
             self._forget_restart()
@@ -152,7 +153,12 @@ class Restart:
         else:
             self._finish_epoch()
         if loop.done:
-            loop.on_run_end()
+            with ExitStack() as meanwhile:
+                if counters_of(self.trainer).total == before:
+                    lightning_hooks.restrict(
+                        meanwhile, self.trainer, Point.FIT_END.value, None, self.on_error
+                    )
+                loop.on_run_end()
             return
         with ExitStack() as meanwhile:
             patch_method(meanwhile, loop, "on_run_start", lambda: None)

@@ -152,3 +152,17 @@ def test_a_metric_that_is_lost_gets_a_warning():
     whole, resumed = endings(LostMetrics, ranks=2)
     assert all(one.weights == whole.weights and "tracker" in one.warnings for one in resumed.values())
     assert "the state of area, " in resumed["step=4"].warnings
+
+
+class Reports(Plain):
+    def note(self, loss):
+        self.last_loss = loss
+
+    def on_train_end(self):
+        print(self.last_loss)
+
+
+def test_a_finished_job_can_run_again_although_its_last_hook_lacks_values():
+    whole, resumed = endings(Reports)
+    assert resumed["epoch=1"].weights == whole.weights
+    assert "on_train_end raised AttributeError" in resumed["epoch=1"].warnings
