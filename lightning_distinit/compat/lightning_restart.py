@@ -128,6 +128,8 @@ class Restart:
     point: Point
     pending: list[str]
     """Those whom the hook at that point had not reached."""
+    has_data_left: bool
+    """Even after an epoch's end there is some, if ``max_time`` or ``should_stop`` has cut the epoch short."""
     restore: Callable[[], None]
     """Brings back the data's position, the generators and the metrics, after the hooks that begin a fit."""
     on_error: Callable[[str], None]
@@ -182,10 +184,12 @@ class Restart:
             loop.on_advance_end()
 
     def _begin_epoch_again(self) -> None:
-        """Since 2.5 Lightning leaves out ``on_train_epoch_start`` here, which two of its callbacks need."""
+        """Since 2.5 Lightning leaves out ``on_train_epoch_start`` here, which some of its callbacks need."""
         trainer, loop = self.trainer, self.trainer.fit_loop
         epochs = loop.epoch_progress.state_dict()
-        if hasattr(loop, "_restart_stage"):
+        # An epoch that had ended and now goes on needs the hook, and Lightning would have called it too.
+        is_reopened = self.has_data_left and not loop.restarting
+        if hasattr(loop, "_restart_stage") and not is_reopened:
             loop._restart_stage = "restarted_mid_epoch"
             names = ("ProgressBar", "GradientAccumulationScheduler")
             kinds = tuple(lightning_hooks.callback_class(trainer, name) for name in names)

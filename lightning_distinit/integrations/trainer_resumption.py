@@ -80,7 +80,10 @@ class Resumption:
                 for name in record.pending
                 if name not in callable_again
             ]
-        Restart(trainer, point, record.pending, self._restore, self._warn_of_hook).run(original)
+        has_data_left = any(self._gather(not all(one["is_over"] for one in own[TRAINING])))
+        Restart(trainer, point, record.pending, has_data_left, self._restore, self._warn_of_hook).run(
+            original
+        )
 
     def _unpack_own(self) -> dict[str, Any]:
         ranks = self._record.ranks

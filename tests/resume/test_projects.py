@@ -166,3 +166,26 @@ def test_a_finished_job_can_run_again_although_its_last_hook_lacks_values():
     whole, resumed = endings(Reports)
     assert resumed["epoch=1"].weights == whole.weights
     assert "on_train_end raised AttributeError" in resumed["epoch=1"].warnings
+
+
+class BeginsEpochs(Plain):
+    def on_train_epoch_start(self):
+        self.losses = []
+
+    def note(self, loss):
+        self.losses.append(loss)
+
+
+class OutOfTime(BeginsEpochs):
+    def on_train_batch_end(self, *_):
+        self.trainer.should_stop = self.global_step == 3
+
+
+def go_on_with_more_time():
+    fit(OutOfTime, "cut")
+    return fit(BeginsEpochs, "whole"), fit(BeginsEpochs, "cut", "cut/epoch=0.ckpt")
+
+
+def test_an_epoch_that_was_cut_short_begins_again():
+    ((whole, resumed),) = values(go_on_with_more_time, bare_ranks(1))
+    assert resumed == whole
