@@ -120,6 +120,14 @@ def _model_checkpoints(trainer: Any) -> list[Any]:
     return [one for one in trainer.callbacks if isinstance(one, kind)]
 
 
+def _needs_epoch_start(trainer: Any, callback: Any) -> bool:
+    if isinstance(callback, lightning_hooks.callback_class(trainer, "StochasticWeightAveraging")):
+        # It makes its scheduler there. In its extra last epoch it would erase the batch norm statistics.
+        return bool(trainer.current_epoch <= callback.swa_end)
+    names = ("ProgressBar", "GradientAccumulationScheduler")
+    return isinstance(callback, tuple(lightning_hooks.callback_class(trainer, name) for name in names))
+
+
 @dataclass(frozen=True)
 class Restart:
     """One entry into the loop."""
@@ -191,9 +199,7 @@ class Restart:
         is_reopened = self.has_data_left and not loop.restarting
         if hasattr(loop, "_restart_stage") and not is_reopened:
             loop._restart_stage = "restarted_mid_epoch"
-            names = ("ProgressBar", "GradientAccumulationScheduler")
-            kinds = tuple(lightning_hooks.callback_class(trainer, name) for name in names)
-            for one in filter(lambda one: isinstance(one, kinds), trainer.callbacks):
+            for one in filter(lambda one: _needs_epoch_start(trainer, one), trainer.callbacks):
                 one.on_train_epoch_start(trainer, trainer.lightning_module)
         loop.on_advance_start()
         loop.epoch_progress.load_state_dict(epochs)

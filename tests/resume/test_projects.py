@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 import torch
 from lightning.pytorch import Callback, LightningModule, seed_everything
-from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.callbacks import ModelCheckpoint, StochasticWeightAveraging
 from torch.utils.data import DataLoader
 from torchmetrics import MeanMetric, MetricTracker, MinMaxMetric, SumMetric
 from torchmetrics.classification import BinaryAUROC
@@ -127,7 +127,12 @@ class OddBatches(Plain):
         return batch[-1]
 
 
-@pytest.mark.parametrize("kind", [ManyMetrics, OddBatches])
+class Averaged(Plain):
+    def configure_callbacks(self):
+        return StochasticWeightAveraging(0.01, swa_epoch_start=1, annealing_epochs=5)
+
+
+@pytest.mark.parametrize("kind", [ManyMetrics, OddBatches, Averaged])
 def test_it_ends_as_if_it_had_never_stopped(kind):
     whole, resumed = endings(kind)
     assert len(resumed) == 6
