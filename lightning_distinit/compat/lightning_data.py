@@ -83,6 +83,19 @@ def begin_iterating(trainer: Any, finished_once: list[bool]) -> None:
         trainer.fit_loop._combined_loader._iterator._consumed = finished_once
 
 
+def taken_by_steps(trainer: Any) -> int | None:
+    """How many of the epoch's batches a ``training_step(dataloader_iter)`` has taken."""
+    fetcher = trainer.fit_loop._data_fetcher
+    return fetcher.fetched if hasattr(fetcher, "iterator_wrapper") else None
+
+
+def set_taken_by_steps(trainer: Any, batches: int) -> None:
+    """Lightning is about to add the number of steps, as if each had taken one batch."""
+    loop = trainer.fit_loop
+    loop._data_fetcher.fetched = batches - loop.epoch_loop.batch_progress.current.ready
+    loop._combined_loader._iterator._idx = batches
+
+
 def loaders_finished_once(trainer: Any) -> list[bool]:
     """In the mode ``max_size_cycle``, which loaders have begun again in this epoch."""
     return list(getattr(getattr(trainer.fit_loop._combined_loader, "_iterator", None), "_consumed", ()))

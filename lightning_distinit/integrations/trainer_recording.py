@@ -168,6 +168,7 @@ class Recording:
                 "before_reload": self.before_reload,
                 **lightning_metrics.state_of(trainer),
                 "finished_once": lightning_data.loaders_finished_once(trainer),
+                "taken_by_steps": lightning_data.taken_by_steps(trainer),
                 TRAINING: [vars(one) for one in positions],
                 VALIDATION: [vars(one.position(is_over=True)) for one in self.tracked(VALIDATION)],
                 "validation_reload_epoch": lightning_data.reload_epoch(trainer, VALIDATION),

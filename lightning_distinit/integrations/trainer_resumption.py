@@ -116,6 +116,8 @@ class Resumption:
         recording.awaited = None
         if not is_between and not (is_over and counters.batches):
             lightning_data.begin_iterating(trainer, [] if is_over else state.get("finished_once", []))
+            if state.get("taken_by_steps") and not (is_over or self._changes):
+                lightning_data.set_taken_by_steps(trainer, state["taken_by_steps"])
         if state:
             self._restore_gradient_order()
             self._restore_metrics()

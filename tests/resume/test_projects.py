@@ -132,7 +132,16 @@ class Averaged(Plain):
         return StochasticWeightAveraging(0.01, swa_epoch_start=1, annealing_epochs=5)
 
 
-@pytest.mark.parametrize("kind", [ManyMetrics, OddBatches, Averaged])
+class TakesPairs(Plain):
+    def train_dataloader(self):
+        return DataLoader(super().train_dataloader().dataset, 1, shuffle=True)
+
+    def training_step(self, dataloader_iter):
+        (first, index, _), (second, _, _) = next(dataloader_iter), next(dataloader_iter)
+        return self.net(first + second + index / 10 + dataloader_iter.done).square().mean()
+
+
+@pytest.mark.parametrize("kind", [ManyMetrics, OddBatches, Averaged, TakesPairs])
 def test_it_ends_as_if_it_had_never_stopped(kind):
     whole, resumed = endings(kind)
     assert len(resumed) == 6
