@@ -78,6 +78,18 @@ def around_validation(undo: ExitStack, trainer: Any, run: Callable[[Callable[[],
     patch_method(undo, validation, "run", lambda: run(original))
 
 
+def before_manual_step(undo: ExitStack, trainer: Any, action: Callable[[], None]) -> None:
+    """Call ``action`` before each ``training_step`` of a model that optimizes manually."""
+    manual = trainer.fit_loop.epoch_loop.manual_optimization
+    original = manual.run
+
+    def run(*args: Any) -> Any:
+        action()
+        return original(*args)
+
+    patch_method(undo, manual, "run", run)
+
+
 def before_first_batch(undo: ExitStack, trainer: Any, action: Callable[[], None]) -> None:
     """Call ``action`` once, when Lightning has settled its counters and is about to fetch a batch."""
     batches, only_once = trainer.fit_loop.epoch_loop, undo.enter_context(ExitStack())

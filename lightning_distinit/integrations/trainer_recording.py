@@ -49,10 +49,11 @@ class Recording:
         self._gradient_order: list[int] | None = None
         self._before_validation: dict[str, Any] | None = None
         self._at_end: dict[str, Any] | None = None
-        self._last_step = -1
+        self._last_step = self._step_before_manual = -1
         lightning_data.iterate_through(undo, trainer, self._stand_ins)
         lightning_data.before_reload(undo, trainer, self._note_reload)
         lightning_restart.around_validation(undo, trainer, self._validate)
+        lightning_restart.before_manual_step(undo, trainer, self._note_manual_step)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(None), ()  # A copy of the strategy doesn't need it.
@@ -144,10 +145,19 @@ class Recording:
         if point is None:
             place = f"in {hook.name}" if hook else "outside the hooks"
             return [f"it was saved {place}, not at the end of a batch, a validation or an epoch"]
-        is_accumulating = lightning_loops.is_accumulating(self.trainer)
-        if is_accumulating and not point.is_outside_epochs:
+        is_accumulating = lightning_loops.is_accumulating(self.trainer) and not point.is_outside_epochs
+        if is_accumulating or self._is_accumulating_manually():
             return ["it was saved between two optimizer steps, and has none of the accumulated gradients"]
         return []
+
+    def _is_accumulating_manually(self) -> bool:
+        has_stepped = self.trainer.global_step != self._step_before_manual
+        return not has_stepped and any(
+            one.grad is not None for one in self.trainer.lightning_module.parameters()
+        )
+
+    def _note_manual_step(self) -> None:
+        self._step_before_manual = self.trainer.global_step
 
     def _snapshot(self, point: Point | None) -> dict[str, Any]:
         """This rank's state. A fault in taking it must cost neither the job nor the checkpoint."""

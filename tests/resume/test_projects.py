@@ -203,3 +203,21 @@ def go_on_with_more_time():
 def test_an_epoch_that_was_cut_short_begins_again():
     ((whole, resumed),) = values(go_on_with_more_time, bare_ranks(1))
     assert resumed == whole
+
+
+class AccumulatesManually(Plain):
+    def __init__(self):
+        super().__init__()
+        self.automatic_optimization = False
+
+    def training_step(self, batch, index):
+        self.manual_backward(super().training_step(batch))
+        if index != 3:
+            self.optimizers().step()
+            self.optimizers().zero_grad()
+
+
+def test_gradients_that_were_accumulated_manually_get_a_warning():
+    whole, resumed = endings(AccumulatesManually)
+    assert resumed["step=2"] == whole
+    assert "between two optimizer steps" in resumed["epoch=0"].warnings
