@@ -70,12 +70,17 @@ class Recording:
             self._tracked[stage] = [TrackedLoader(one, keeps_last=is_ahead) for one in loaders]
         return self._tracked[stage]
 
+    def stop_waiting(self) -> None:
+        """Give Lightning real iterators, from the start of the data."""
+        was_waiting, self.awaited = self.is_waiting, None
+        if was_waiting and self._tracked[TRAINING]:
+            lightning_data.begin_iterating(self.trainer, [])
+
     @contextmanager
     def not_waiting(self) -> Iterator[None]:
         """For a loop that runs before the resumed fit's own."""
-        awaited, self.awaited = self.awaited, None
-        if awaited is not None and self._tracked[TRAINING]:
-            lightning_data.begin_iterating(self.trainer, [])
+        awaited = self.awaited
+        self.stop_waiting()
         try:
             yield
         finally:

@@ -57,6 +57,15 @@ class Resumption:
     def run(self, undo: ExitStack, original: Callable[[], None]) -> None:
         """In place of the fit's loop, on every rank."""
         record, trainer = self._record, self._trainer
+        if not lightning_restart.counters_of(trainer).has_begun:
+            self._problems.append(
+                "a callback, such as LearningRateFinder, has loaded another checkpoint, so Lightning keeps"
+                " only the weights and begins at step 0"
+            )
+            self._warn()
+            self._recording.stop_waiting()
+            original()
+            return
         self._problems += record.problems
         own = self._unpack_own()
         has_all = all(self._gather("generators" in own))

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 import torch
 from lightning.pytorch import Callback, LightningModule, seed_everything
-from lightning.pytorch.callbacks import ModelCheckpoint, StochasticWeightAveraging
+from lightning.pytorch.callbacks import LearningRateFinder, ModelCheckpoint, StochasticWeightAveraging
 from torch.utils.data import DataLoader
 from torchmetrics import MeanMetric, MetricTracker, MinMaxMetric, SumMetric
 from torchmetrics.classification import BinaryAUROC
@@ -221,3 +221,21 @@ def test_gradients_that_were_accumulated_manually_get_a_warning():
     whole, resumed = endings(AccumulatesManually)
     assert resumed["step=2"] == whole
     assert "between two optimizer steps" in resumed["epoch=0"].warnings
+
+
+class FindsRate(Plain):
+    def configure_callbacks(self):
+        return LearningRateFinder(num_training_steps=2, update_attr=False)
+
+
+def resume_with_a_finder():
+    fit(Plain, "first")
+    return fit(FindsRate, "second", "first/epoch=0.ckpt"), sorted(
+        one.stem for one in Path("second").iterdir()
+    )
+
+
+def test_a_finder_that_makes_lightning_begin_again_gets_a_warning():
+    ((resumed, saved),) = values(resume_with_a_finder, bare_ranks(1))
+    assert "begins at step 0" in resumed.warnings
+    assert saved == ["epoch=0", "epoch=1", "step=2", "step=4", "step=6", "step=8"]
