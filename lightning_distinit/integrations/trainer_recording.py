@@ -28,6 +28,7 @@ from lightning_distinit.resume.generators import (
     global_generators,
 )
 from lightning_distinit.resume.loaders import TrackedLoader, sizes_of
+from lightning_distinit.resume.weights import count_trainable
 
 if TYPE_CHECKING:
     from lightning.pytorch import Trainer
@@ -180,6 +181,7 @@ class Recording:
             return {
                 "generators": get_states(global_generators()),
                 "device": device_state(trainer.strategy.root_device),
+                "trainable": count_trainable(trainer.lightning_module),
                 "before_reload": self.before_reload,
                 **lightning_metrics.state_of(trainer),
                 "finished_once": lightning_data.loaders_finished_once(trainer),

@@ -1,10 +1,14 @@
-"""Notices when a model holds other weights than those in training, such as their moving average."""
+"""Notices when a model holds other weights, such as their moving average, or has frozen others."""
 
 import torch
 
 from lightning_distinit.resume.fingerprints import fingerprint
 
 _TENSORS = 8
+
+
+def count_trainable(model: torch.nn.Module) -> int:
+    return sum(one.requires_grad for one in model.parameters())
 
 
 def weights_fingerprint(model: torch.nn.Module) -> int:

@@ -239,3 +239,17 @@ def test_a_finder_that_makes_lightning_begin_again_gets_a_warning():
     ((resumed, saved),) = values(resume_with_a_finder, bare_ranks(1))
     assert "begins at step 0" in resumed.warnings
     assert saved == ["epoch=0", "epoch=1", "step=2", "step=4", "step=6", "step=8"]
+
+
+class Unfreezes(Plain):
+    def setup(self, stage):
+        self.net[0].requires_grad_(False)
+
+    def on_train_batch_start(self, *_):
+        if self.global_step == 1:
+            self.net[0].requires_grad_(True)
+
+
+def test_a_parameter_that_is_frozen_again_gets_a_warning():
+    resumed = endings(Unfreezes)[1]
+    assert "other parameters are frozen" in resumed["step=2"].warnings
