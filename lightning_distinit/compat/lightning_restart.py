@@ -201,7 +201,28 @@ class Restart:
             if counters_of(trainer).total == before:
                 names = self.pending if self.point is Point.EPOCH_END else None
                 lightning_hooks.restrict(meanwhile, trainer, Point.EPOCH_END.value, names, self.on_error)
+                self._allow_missing_monitors(meanwhile)
             loop.on_advance_end()
+
+    def _allow_missing_monitors(self, undo: ExitStack) -> None:
+        """A metric is missing at the epoch's end if it was lost, or if the hook that logs it has failed."""
+
+        def guard(owner: Any, name: str, label: str) -> None:
+            method = getattr(owner, name)
+
+            def call(*args: Any, **kwargs: Any) -> None:
+                try:
+                    method(*args, **kwargs)
+                except Exception as error:
+                    if type(error).__name__ != "MisconfigurationException":
+                        raise
+                    self.on_error(f"{label} raised {error!r}")
+
+            patch_method(undo, owner, name, call)
+
+        guard(self.trainer.fit_loop.epoch_loop, "update_lr_schedulers", "A scheduler's step")
+        for one in _model_checkpoints(self.trainer):
+            guard(one, Point.EPOCH_END.value, type(one).__name__)
 
     def _begin_epoch_again(self) -> None:
         """Since 2.5 Lightning leaves out ``on_train_epoch_start`` here, which some of its callbacks need."""

@@ -51,15 +51,17 @@ class Ending:
     warnings: str
 
 
-def fit(kind, folder, path=None):
+def fit(kind, folder, path=None, callbacks=(), **arguments):
     seed_everything(0, verbose=False)
     logging.getLogger("lightning_distinit").addHandler(log := BufferingHandler(1000))
     savers = [
         ModelCheckpoint(folder, "{step}", every_n_train_steps=2, save_top_k=-1),
         ModelCheckpoint(folder, "{epoch}", save_top_k=-1),
     ]
-    trainer, model = make_trainer(callbacks=savers, enable_checkpointing=True, max_epochs=2), kind()
-    trainer.fit(model, ckpt_path=path)
+    trainer = make_trainer(
+        callbacks=[*callbacks, *savers], enable_checkpointing=True, max_epochs=2, **arguments
+    )
+    trainer.fit(model := kind(), ckpt_path=path)
     return Ending(
         [one.tolist() for one in model.state_dict().values()],
         {name: float(value) for name, value in trainer.callback_metrics.items()},
@@ -253,3 +255,37 @@ class Unfreezes(Plain):
 def test_a_parameter_that_is_frozen_again_gets_a_warning():
     resumed = endings(Unfreezes)[1]
     assert "other parameters are frozen" in resumed["step=2"].warnings
+
+
+class MonitorsItsMean(Plain):
+    def setup(self, stage):
+        self.losses = []
+
+    def note(self, loss):
+        self.losses.append(loss)
+
+    def on_train_epoch_end(self):
+        self.log("mean", torch.stack(self.losses).mean())
+
+    def validation_step(self, batch):
+        """ModelCheckpoint insists on its monitor once there has been a validation."""
+
+    def val_dataloader(self):
+        return self.train_dataloader()
+
+    def configure_optimizers(self):
+        optimizer = super().configure_optimizers()
+        scheduler = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer)
+        return {"optimizer": optimizer, "lr_scheduler": {"scheduler": scheduler, "monitor": "mean"}}
+
+
+def resume_without_the_monitored_metric():
+    fit(MonitorsItsMean, "first")
+    best = ModelCheckpoint("best", monitor="mean")
+    return fit(MonitorsItsMean, "second", "first/step=4.ckpt", [best], limit_val_batches=1)
+
+
+def test_a_monitored_metric_that_is_missing_does_not_end_the_job():
+    (resumed,) = values(resume_without_the_monitored_metric, bare_ranks(1))
+    assert "ModelCheckpoint raised" in resumed.warnings and "A scheduler's step raised" in resumed.warnings
+    assert "mean" in resumed.metrics
