@@ -5,6 +5,7 @@ from its counters, and leaves out the rest: a validation, a plateau scheduler's 
 Lightning's own methods run that rest.
 """
 
+import sys
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -171,6 +172,7 @@ class Restart:
         loop.on_run_start()
         if self.point.is_outside_epochs:
             self._forget_restart()
+            self._set_last_sampler_epoch()
             self.restore()
         else:
             self._finish_epoch()
@@ -185,6 +187,13 @@ class Restart:
         with ExitStack() as meanwhile:
             patch_method(meanwhile, loop, "on_run_start", lambda: None)
             original()
+
+    def _set_last_sampler_epoch(self) -> None:
+        """Persistent workers go on from the epoch that has ended, so its order is needed once more."""
+        loop = self.trainer.fit_loop
+        set_epoch = sys.modules[type(loop).__module__]._set_sampler_epoch
+        for loader in loop._combined_loader.flattened:
+            set_epoch(loader, max(0, loop.epoch_progress.current.processed - 1))
 
     def _finish_epoch(self) -> None:
         trainer, loop, batches = self.trainer, self.trainer.fit_loop, self.trainer.fit_loop.epoch_loop

@@ -107,7 +107,8 @@ def _seek_end(tracked: TrackedLoader, position: Position, on_progress: Callable[
         loader.load_state_dict(position.state)
         tracked.may_be_at_end = True
     elif position.starts and tracked.method is Method.SKIP:
-        _seek_batch(tracked, position, on_progress)
+        # Even in another order these indices must be passed over, or the workers would load them.
+        _seek_batch(tracked, replace(position, fingerprints={}), on_progress)
     elif position.starts and dataloader.is_plain(loader):
         _go_back_to(tracked, position, "launch" if "launch" in position.starts else "iter")
         tracked.begin_epoch(position.workers or (), idle=True)

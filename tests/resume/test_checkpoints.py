@@ -110,6 +110,11 @@ def stop_while_other_weights_are_in_place():
     return train(plan, "whole", model=Averaged)[0], cut
 
 
+def stop_between_later_epochs_with_persistent_workers():
+    plan = replace(PLAN, workers="persistent", trainer={"check_val_every_n_epoch": 3})
+    return train(plan, "whole")[0], train(plan, "cut", {("step", 12)})[0]
+
+
 class Manual(Model):
     def __init__(self, *args):
         super().__init__(*args)
@@ -133,6 +138,7 @@ def optimize_manually():
         save_again_before_the_first_step,
         save_after_the_fit_and_train_longer,
         stop_while_other_weights_are_in_place,
+        stop_between_later_epochs_with_persistent_workers,
         optimize_manually,
     ],
 )
