@@ -5,6 +5,7 @@ from its counters, and leaves out the rest: a validation, a plateau scheduler's 
 Lightning's own methods run that rest.
 """
 
+import sys
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -78,6 +79,18 @@ def around_validation(undo: ExitStack, trainer: Any, run: Callable[[Callable[[],
     patch_method(undo, validation, "run", lambda: run(original))
 
 
+def before_manual_step(undo: ExitStack, trainer: Any, action: Callable[[], None]) -> None:
+    """Call ``action`` before each ``training_step`` of a model that optimizes manually."""
+    manual = trainer.fit_loop.epoch_loop.manual_optimization
+    original = manual.run
+
+    def run(*args: Any) -> Any:
+        action()
+        return original(*args)
+
+    patch_method(undo, manual, "run", run)
+
+
 def before_first_batch(undo: ExitStack, trainer: Any, action: Callable[[], None]) -> None:
     """Call ``action`` once, when Lightning has settled its counters and is about to fetch a batch."""
     batches, only_once = trainer.fit_loop.epoch_loop, undo.enter_context(ExitStack())
@@ -120,6 +133,14 @@ def _model_checkpoints(trainer: Any) -> list[Any]:
     return [one for one in trainer.callbacks if isinstance(one, kind)]
 
 
+def _needs_epoch_start(trainer: Any, callback: Any) -> bool:
+    if isinstance(callback, lightning_hooks.callback_class(trainer, "StochasticWeightAveraging")):
+        # It makes its scheduler there. In its extra last epoch it would erase the batch norm statistics.
+        return bool(trainer.current_epoch <= callback.swa_end)
+    names = ("ProgressBar", "GradientAccumulationScheduler")
+    return isinstance(callback, tuple(lightning_hooks.callback_class(trainer, name) for name in names))
+
+
 @dataclass(frozen=True)
 class Restart:
     """One entry into the loop."""
@@ -128,6 +149,8 @@ class Restart:
     point: Point
     pending: list[str]
     """Those whom the hook at that point had not reached."""
+    has_data_left: bool
+    """Even after an epoch's end there is some, if ``max_time`` or ``should_stop`` has cut the epoch short."""
     restore: Callable[[], None]
     """Brings back the data's position, the generators and the metrics, after the hooks that begin a fit."""
     on_error: Callable[[str], None]
@@ -145,18 +168,32 @@ class Restart:
         if self.point is Point.EPOCH_END:
             loop.epoch_progress.total.processed -= 1
             loop.epoch_progress.current.processed -= 1
+        before = counters_of(self.trainer).total
         loop.on_run_start()
         if self.point.is_outside_epochs:
             self._forget_restart()
+            self._set_last_sampler_epoch()
             self.restore()
         else:
             self._finish_epoch()
         if loop.done:
-            loop.on_run_end()
+            with ExitStack() as meanwhile:
+                if counters_of(self.trainer).total == before:
+                    lightning_hooks.restrict(
+                        meanwhile, self.trainer, Point.FIT_END.value, None, self.on_error
+                    )
+                loop.on_run_end()
             return
         with ExitStack() as meanwhile:
             patch_method(meanwhile, loop, "on_run_start", lambda: None)
             original()
+
+    def _set_last_sampler_epoch(self) -> None:
+        """Persistent workers go on from the epoch that has ended, so its order is needed once more."""
+        loop = self.trainer.fit_loop
+        set_epoch = sys.modules[type(loop).__module__]._set_sampler_epoch
+        for loader in loop._combined_loader.flattened:
+            set_epoch(loader, max(0, loop.epoch_progress.current.processed - 1))
 
     def _finish_epoch(self) -> None:
         trainer, loop, batches = self.trainer, self.trainer.fit_loop, self.trainer.fit_loop.epoch_loop
@@ -173,17 +210,38 @@ class Restart:
             if counters_of(trainer).total == before:
                 names = self.pending if self.point is Point.EPOCH_END else None
                 lightning_hooks.restrict(meanwhile, trainer, Point.EPOCH_END.value, names, self.on_error)
+                self._allow_missing_monitors(meanwhile)
             loop.on_advance_end()
 
+    def _allow_missing_monitors(self, undo: ExitStack) -> None:
+        """A metric is missing at the epoch's end if it was lost, or if the hook that logs it has failed."""
+
+        def guard(owner: Any, name: str, label: str) -> None:
+            method = getattr(owner, name)
+
+            def call(*args: Any, **kwargs: Any) -> None:
+                try:
+                    method(*args, **kwargs)
+                except Exception as error:
+                    if type(error).__name__ != "MisconfigurationException":
+                        raise
+                    self.on_error(f"{label} raised {error!r}")
+
+            patch_method(undo, owner, name, call)
+
+        guard(self.trainer.fit_loop.epoch_loop, "update_lr_schedulers", "A scheduler's step")
+        for one in _model_checkpoints(self.trainer):
+            guard(one, Point.EPOCH_END.value, type(one).__name__)
+
     def _begin_epoch_again(self) -> None:
-        """Since 2.5 Lightning leaves out ``on_train_epoch_start`` here, which two of its callbacks need."""
+        """Since 2.5 Lightning leaves out ``on_train_epoch_start`` here, which some of its callbacks need."""
         trainer, loop = self.trainer, self.trainer.fit_loop
         epochs = loop.epoch_progress.state_dict()
-        if hasattr(loop, "_restart_stage"):
+        # An epoch that had ended and now goes on needs the hook, and Lightning would have called it too.
+        is_reopened = self.has_data_left and not loop.restarting
+        if hasattr(loop, "_restart_stage") and not is_reopened:
             loop._restart_stage = "restarted_mid_epoch"
-            names = ("ProgressBar", "GradientAccumulationScheduler")
-            kinds = tuple(lightning_hooks.callback_class(trainer, name) for name in names)
-            for one in filter(lambda one: isinstance(one, kinds), trainer.callbacks):
+            for one in filter(lambda one: _needs_epoch_start(trainer, one), trainer.callbacks):
                 one.on_train_epoch_start(trainer, trainer.lightning_module)
         loop.on_advance_start()
         loop.epoch_progress.load_state_dict(epochs)

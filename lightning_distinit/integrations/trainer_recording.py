@@ -28,6 +28,7 @@ from lightning_distinit.resume.generators import (
     global_generators,
 )
 from lightning_distinit.resume.loaders import TrackedLoader, sizes_of
+from lightning_distinit.resume.weights import count_trainable
 
 if TYPE_CHECKING:
     from lightning.pytorch import Trainer
@@ -49,10 +50,11 @@ class Recording:
         self._gradient_order: list[int] | None = None
         self._before_validation: dict[str, Any] | None = None
         self._at_end: dict[str, Any] | None = None
-        self._last_step = -1
+        self._last_step = self._step_before_manual = -1
         lightning_data.iterate_through(undo, trainer, self._stand_ins)
         lightning_data.before_reload(undo, trainer, self._note_reload)
         lightning_restart.around_validation(undo, trainer, self._validate)
+        lightning_restart.before_manual_step(undo, trainer, self._note_manual_step)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(None), ()  # A copy of the strategy doesn't need it.
@@ -69,12 +71,17 @@ class Recording:
             self._tracked[stage] = [TrackedLoader(one, keeps_last=is_ahead) for one in loaders]
         return self._tracked[stage]
 
+    def stop_waiting(self) -> None:
+        """Give Lightning real iterators, from the start of the data."""
+        was_waiting, self.awaited = self.is_waiting, None
+        if was_waiting and self._tracked[TRAINING]:
+            lightning_data.begin_iterating(self.trainer, [])
+
     @contextmanager
     def not_waiting(self) -> Iterator[None]:
         """For a loop that runs before the resumed fit's own."""
-        awaited, self.awaited = self.awaited, None
-        if awaited is not None and self._tracked[TRAINING]:
-            lightning_data.begin_iterating(self.trainer, [])
+        awaited = self.awaited
+        self.stop_waiting()
         try:
             yield
         finally:
@@ -144,10 +151,19 @@ class Recording:
         if point is None:
             place = f"in {hook.name}" if hook else "outside the hooks"
             return [f"it was saved {place}, not at the end of a batch, a validation or an epoch"]
-        is_accumulating = lightning_loops.is_accumulating(self.trainer)
-        if is_accumulating and not point.is_outside_epochs:
+        is_accumulating = lightning_loops.is_accumulating(self.trainer) and not point.is_outside_epochs
+        if is_accumulating or self._is_accumulating_manually():
             return ["it was saved between two optimizer steps, and has none of the accumulated gradients"]
         return []
+
+    def _is_accumulating_manually(self) -> bool:
+        has_stepped = self.trainer.global_step != self._step_before_manual
+        return not has_stepped and any(
+            one.grad is not None for one in self.trainer.lightning_module.parameters()
+        )
+
+    def _note_manual_step(self) -> None:
+        self._step_before_manual = self.trainer.global_step
 
     def _snapshot(self, point: Point | None) -> dict[str, Any]:
         """This rank's state. A fault in taking it must cost neither the job nor the checkpoint."""
@@ -165,10 +181,11 @@ class Recording:
             return {
                 "generators": get_states(global_generators()),
                 "device": device_state(trainer.strategy.root_device),
+                "trainable": count_trainable(trainer.lightning_module),
                 "before_reload": self.before_reload,
-                "logged": lightning_metrics.logged_state(trainer),
-                "torchmetrics": lightning_metrics.torchmetrics_state(trainer.lightning_module),
+                **lightning_metrics.state_of(trainer),
                 "finished_once": lightning_data.loaders_finished_once(trainer),
+                "taken_by_steps": lightning_data.taken_by_steps(trainer),
                 TRAINING: [vars(one) for one in positions],
                 VALIDATION: [vars(one.position(is_over=True)) for one in self.tracked(VALIDATION)],
                 "validation_reload_epoch": lightning_data.reload_epoch(trainer, VALIDATION),

@@ -24,6 +24,7 @@ from lightning_distinit.resume import rank_states
 from lightning_distinit.resume.generators import global_generators, set_device_state, set_states
 from lightning_distinit.resume.loaders import Method, Position, TrackedLoader, method_for
 from lightning_distinit.resume.seeking import MAY_REPEAT, seek
+from lightning_distinit.resume.weights import count_trainable
 
 _log = logging.getLogger("lightning_distinit")
 
@@ -57,6 +58,15 @@ class Resumption:
     def run(self, undo: ExitStack, original: Callable[[], None]) -> None:
         """In place of the fit's loop, on every rank."""
         record, trainer = self._record, self._trainer
+        if not lightning_restart.counters_of(trainer).has_begun:
+            self._problems.append(
+                "a callback, such as LearningRateFinder, has loaded another checkpoint, so Lightning keeps"
+                " only the weights and begins at step 0"
+            )
+            self._warn()
+            self._recording.stop_waiting()
+            original()
+            return
         self._problems += record.problems
         own = self._unpack_own()
         has_all = all(self._gather("generators" in own))
@@ -80,12 +90,18 @@ class Resumption:
                 for name in record.pending
                 if name not in callable_again
             ]
-        Restart(trainer, point, record.pending, self._restore, self._warn_of_hook).run(original)
+        has_data_left = any(self._gather(not all(one["is_over"] for one in own[TRAINING])))
+        Restart(trainer, point, record.pending, has_data_left, self._restore, self._warn_of_hook).run(
+            original
+        )
 
     def _unpack_own(self) -> dict[str, Any]:
         ranks = self._record.ranks
         packed = ranks[self._trainer.global_rank] if len(ranks) == self._trainer.world_size else None
-        return {} if packed is None else dict(rank_states.unpack(packed))
+        try:
+            return {} if packed is None else dict(rank_states.unpack(packed))
+        except Exception as error:
+            return {"error": type(error).__name__}
 
     def _why_no_state(self, own: dict[str, Any]) -> str:
         if self._changes:
@@ -110,13 +126,13 @@ class Resumption:
         recording.awaited = None
         if not is_between and not (is_over and counters.batches):
             lightning_data.begin_iterating(trainer, [] if is_over else state.get("finished_once", []))
+            if state.get("taken_by_steps") and not (is_over or self._changes):
+                lightning_data.set_taken_by_steps(trainer, state["taken_by_steps"])
         if state:
             self._restore_gradient_order()
-            lightning_metrics.restore_logged(trainer, state["logged"])
-            if lost := lightning_metrics.restore_torchmetrics(
-                trainer.lightning_module, state["torchmetrics"]
-            ):
-                self._problems.append(f"the state of {', '.join(lost)} was too large to save, or has changed")
+            self._restore_metrics()
+        if not is_over and state.get("trainable") not in (None, count_trainable(trainer.lightning_module)):
+            self._problems.append("other parameters are frozen than when it was saved")
         self._warn()
         if state and not self._changes:
             set_states(global_generators(), state["generators"])
@@ -174,6 +190,13 @@ class Resumption:
                 self._problems.append(f"{problem}, so {MAY_REPEAT}")
             positions.append(position)
         return positions
+
+    def _restore_metrics(self) -> None:
+        everyone = self._gather(lightning_metrics.lost_from(self._trainer, self._state))
+        lost = sorted({name for own in everyone for name in own})
+        lightning_metrics.restore(self._trainer, self._state, lost)
+        if lost:
+            self._problems.append(f"the state of {', '.join(lost)} could not be saved, or no longer fits")
 
     def _restore_gradient_order(self) -> None:
         order, model = self._record.gradient_order, self._trainer.model
