@@ -20,7 +20,7 @@ from lightning_distinit.compat import (
 from lightning_distinit.compat.lightning_data import TRAINING, VALIDATION
 from lightning_distinit.compat.lightning_restart import Point
 from lightning_distinit.integrations import data_position
-from lightning_distinit.resume import rank_states
+from lightning_distinit.resume import rank_states, weights
 from lightning_distinit.resume.generators import (
     States,
     device_state,
@@ -28,7 +28,6 @@ from lightning_distinit.resume.generators import (
     global_generators,
 )
 from lightning_distinit.resume.loaders import TrackedLoader, sizes_of
-from lightning_distinit.resume.weights import count_trainable
 
 if TYPE_CHECKING:
     from lightning.pytorch import Trainer
@@ -86,6 +85,12 @@ class Recording:
             yield
         finally:
             self.awaited = awaited
+
+    def is_accumulating_manually(self) -> bool:
+        """Whether manual optimization has left gradients in the last batch, and has taken no step."""
+        has_stepped = self.trainer.global_step != self._step_before_manual
+        parameters = self.trainer.lightning_module.parameters()
+        return not has_stepped and any(one.grad is not None for one in parameters)
 
     def note_end(self) -> None:
         """Call when the fit's loop has ended. Lightning then takes the loaders and DDP apart."""
@@ -152,15 +157,9 @@ class Recording:
             place = f"in {hook.name}" if hook else "outside the hooks"
             return [f"it was saved {place}, not at the end of a batch, a validation or an epoch"]
         is_accumulating = lightning_loops.is_accumulating(self.trainer) and not point.is_outside_epochs
-        if is_accumulating or self._is_accumulating_manually():
+        if is_accumulating or self.is_accumulating_manually():
             return ["it was saved between two optimizer steps, and has none of the accumulated gradients"]
         return []
-
-    def _is_accumulating_manually(self) -> bool:
-        has_stepped = self.trainer.global_step != self._step_before_manual
-        return not has_stepped and any(
-            one.grad is not None for one in self.trainer.lightning_module.parameters()
-        )
 
     def _note_manual_step(self) -> None:
         self._step_before_manual = self.trainer.global_step
@@ -181,7 +180,7 @@ class Recording:
             return {
                 "generators": get_states(global_generators()),
                 "device": device_state(trainer.strategy.root_device),
-                "trainable": count_trainable(trainer.lightning_module),
+                "weights": weights.summarize(trainer.model),
                 "before_reload": self.before_reload,
                 **lightning_metrics.state_of(trainer),
                 "finished_once": lightning_data.loaders_finished_once(trainer),

@@ -20,11 +20,10 @@ from lightning_distinit.compat.lightning_data import TRAINING, VALIDATION
 from lightning_distinit.compat.lightning_restart import Point, Restart
 from lightning_distinit.integrations import data_position
 from lightning_distinit.integrations.trainer_recording import Recording
-from lightning_distinit.resume import rank_states
+from lightning_distinit.resume import rank_states, weights
 from lightning_distinit.resume.generators import global_generators, set_device_state, set_states
 from lightning_distinit.resume.loaders import Method, Position, TrackedLoader, method_for
 from lightning_distinit.resume.seeking import MAY_REPEAT, seek
-from lightning_distinit.resume.weights import count_trainable
 
 _log = logging.getLogger("lightning_distinit")
 
@@ -131,8 +130,7 @@ class Resumption:
         if state:
             self._restore_gradient_order()
             self._restore_metrics()
-        if not is_over and state.get("trainable") not in (None, count_trainable(trainer.lightning_module)):
-            self._problems.append("other parameters are frozen than when it was saved")
+            self._problems += weights.differences(state["weights"], trainer.model, is_epoch_over=is_over)
         self._warn()
         if state and not self._changes:
             set_states(global_generators(), state["generators"])

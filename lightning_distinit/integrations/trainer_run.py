@@ -183,8 +183,21 @@ class TrainerRun(Run):
 
     def _after_batch(self, is_last: bool) -> None:
         """Accumulated gradients are in no checkpoint. The last batch's boundary follows the epoch's hooks."""
-        if not is_last and not lightning_loops.is_accumulating(self.trainer):
-            self._stop_if(self.pass_boundary())
+        if is_last or lightning_loops.is_accumulating(self.trainer):
+            return
+        stop = self.pass_boundary() or self._deferred_stop
+        if stop and self._awaits_manual_step():
+            self._deferred_stop = stop
+        else:
+            self._stop_if(stop)
+
+    def _awaits_manual_step(self) -> bool:
+        """Until Lightning has counted a step, the model may be one that steps behind its back."""
+        trainer = self.trainer
+        if not self.recording or trainer.lightning_module.automatic_optimization:
+            return False
+        is_waiting = trainer.global_step > 0 and self.recording.is_accumulating_manually()
+        return trainer.strategy.reduce_boolean_decision(is_waiting, all=False)
 
     def _after_epoch(self) -> None:
         self._stop_if(self.pass_boundary())

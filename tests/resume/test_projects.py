@@ -10,12 +10,19 @@ import numpy as np
 import pytest
 import torch
 from lightning.pytorch import Callback, LightningModule, seed_everything
-from lightning.pytorch.callbacks import LearningRateFinder, ModelCheckpoint, StochasticWeightAveraging
+from lightning.pytorch.callbacks import (
+    LearningRateFinder,
+    ModelCheckpoint,
+    ModelPruning,
+    StochasticWeightAveraging,
+)
+from lightning.pytorch.utilities.exceptions import SIGTERMException
 from torch.utils.data import DataLoader
 from torchmetrics import MeanMetric, MetricTracker, MinMaxMetric, SumMetric
 from torchmetrics.classification import BinaryAUROC
 from torchmetrics.wrappers import Running
 
+from tests.support.actions import ask_to_stop
 from tests.support.forked import bare_ranks, values
 from tests.support.model import make_trainer
 
@@ -58,9 +65,8 @@ def fit(kind, folder, path=None, callbacks=(), **arguments):
         ModelCheckpoint(folder, "{step}", every_n_train_steps=2, save_top_k=-1),
         ModelCheckpoint(folder, "{epoch}", save_top_k=-1),
     ]
-    trainer = make_trainer(
-        callbacks=[*callbacks, *savers], enable_checkpointing=True, max_epochs=2, **arguments
-    )
+    arguments.setdefault("max_epochs", 2)
+    trainer = make_trainer(callbacks=[*callbacks, *savers], enable_checkpointing=True, **arguments)
     trainer.fit(model := kind(), ckpt_path=path)
     return Ending(
         [one.tolist() for one in model.state_dict().values()],
@@ -69,14 +75,14 @@ def fit(kind, folder, path=None, callbacks=(), **arguments):
     )
 
 
-def resume_from_each(kind):
+def resume_from_each(kind, arguments):
     """The uninterrupted job's ending, and the resumed jobs' by the name of their checkpoint."""
-    whole = fit(kind, "whole")
-    return whole, {path.stem: fit(kind, path.stem, path) for path in sorted(Path("whole").iterdir())}
+    whole, paths = fit(kind, "whole", **arguments), sorted(Path("whole").iterdir())
+    return whole, {path.stem: fit(kind, path.stem, path, **arguments) for path in paths}
 
 
-def endings(kind, ranks=1):
-    return values(resume_from_each, bare_ranks(ranks), kind)[0]
+def endings(kind, ranks=1, **arguments):
+    return values(resume_from_each, bare_ranks(ranks), kind, arguments)[0]
 
 
 class Tagged(torch.Tensor):
@@ -225,6 +231,48 @@ def test_gradients_that_were_accumulated_manually_get_a_warning():
     assert "between two optimizer steps" in resumed["epoch=0"].warnings
 
 
+class StepsInPairs(AccumulatesManually):
+    def training_step(self, batch, index):
+        self.manual_backward(Plain.training_step(self, batch))
+        if index % 2:
+            self.optimizers().step()
+            self.optimizers().zero_grad()
+
+
+class StopsInAPair(StepsInPairs):
+    def on_train_batch_start(self, batch, index):
+        if index == 2:
+            ask_to_stop()
+
+
+def stop_in_a_pair():
+    with pytest.raises(SIGTERMException):
+        fit(StopsInAPair, "cut", strategy={"preemption_checkpoint": "stop.ckpt"})
+    return fit(StepsInPairs, "whole"), fit(StepsInPairs, "cut", "stop.ckpt")
+
+
+def test_a_stop_waits_for_the_step_of_manual_optimization():
+    for whole, resumed in values(stop_in_a_pair, bare_ranks(2)):
+        assert resumed == whole
+
+
+def keep_the_last_and_the_best(folder, path=None, **arguments):
+    saver = ModelCheckpoint(folder, "top{step}", "loss_epoch", save_last=True, save_top_k=2)
+    ending = fit(Plain, folder, path, [saver], **arguments)
+    return ending, sorted(one.name for one in Path(folder).glob("[tl]*")), Path(saver.best_model_path).name
+
+
+def train_on_from_last():
+    keep_the_last_and_the_best("cut", max_epochs=2)
+    return [keep_the_last_and_the_best(*one, max_epochs=5) for one in (["whole"], ["cut", "last"])]
+
+
+def test_more_epochs_from_the_last_checkpoint_leave_the_same_files():
+    ((whole, resumed),) = values(train_on_from_last, bare_ranks(1))
+    assert len(whole[1]) == 3
+    assert resumed == whole
+
+
 class FindsRate(Plain):
     def configure_callbacks(self):
         return LearningRateFinder(num_training_steps=2, update_attr=False)
@@ -255,6 +303,18 @@ class Unfreezes(Plain):
 def test_a_parameter_that_is_frozen_again_gets_a_warning():
     resumed = endings(Unfreezes)[1]
     assert "other parameters are frozen" in resumed["step=2"].warnings
+
+
+class Pruned(Plain):
+    def configure_callbacks(self):
+        return ModelPruning("l1_unstructured", parameter_names=["weight"], amount=0.25)
+
+
+@pytest.mark.parametrize(("kind", "precision"), [(Pruned, "32-true"), (Plain, "64-true")])
+def test_weights_that_change_on_their_way_get_a_warning(kind, precision):
+    whole, resumed = endings(kind, precision=precision)
+    assert resumed["step=6"].weights != whole.weights
+    assert "the weights that were loaded are not" in resumed["step=6"].warnings
 
 
 class MonitorsItsMean(Plain):
