@@ -26,6 +26,7 @@ from lightning_distinit.resume.generators import (
     device_state,
     get_states,
     global_generators,
+    share_equal_states,
 )
 from lightning_distinit.resume.loaders import TrackedLoader, sizes_of
 
@@ -241,6 +242,5 @@ def _pack(state: dict[str, Any], own_states: list[Any]) -> torch.Tensor:
         packed = None
     if packed is not None and len(packed) > rank_states.MOST_BYTES:
         packed = None
-    return rank_states.pack(
-        state | {TRAINING: [one | {"ahead": []} for one in positions], "from_loaders": packed}
-    )
+    state = state | {TRAINING: [one | {"ahead": []} for one in positions], "from_loaders": packed}
+    return rank_states.pack(share_equal_states(state, {}))

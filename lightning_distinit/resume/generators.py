@@ -53,6 +53,17 @@ def set_states(generators: Generators, states: States) -> None:
         _set_state(generators[name], states[name])
 
 
+def share_equal_states(data: Any, seen: dict[Any, Any]) -> Any:
+    """``data`` with one object for equal generator states. Pickle stores it once, and zlib would not."""
+    if type(data) is dict:
+        return {name: share_equal_states(part, seen) for name, part in data.items()}
+    if type(data) not in (list, tuple, bytes):
+        return data
+    if type(data) is bytes or (len(data) > _LONGEST_CONTAINER and set(map(type, data)) == {int}):
+        return seen.setdefault((type(data), tuple(data)), data)
+    return type(data)(share_equal_states(part, seen) for part in data)
+
+
 def device_state(device: torch.device) -> bytes | None:
     """The state of a GPU's generator. Reading it doesn't wait for the GPU."""
     read = getattr(getattr(torch, device.type, None), "get_rng_state", None)

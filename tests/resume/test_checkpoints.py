@@ -30,7 +30,7 @@ def test_the_option_changes_nothing_in_an_uninterrupted_job(loader, workers):
 
 
 def train_in(folder):
-    attempt(replace(PLAN, workers="two"), History(), folder)
+    attempt(replace(PLAN, workers="persistent"), History(), folder)
 
 
 def test_a_checkpoint_is_small_and_loads_without_the_package(tmp_path):
