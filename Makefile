@@ -24,7 +24,7 @@ test: $(ENVIRONMENT)
 	$(PYTHON) -m pytest --numprocesses 2
 
 test-slow: $(ENVIRONMENT)
-	$(PYTHON) -m pytest -m slow --numprocesses 4
+	$(PYTHON) -m pytest -m slow --numprocesses 4 --dist worksteal
 
 test-browser: $(ENVIRONMENT)
 	@$(call debian,$(BROWSER_PACKAGES))
@@ -33,7 +33,7 @@ test-browser: $(ENVIRONMENT)
 test-cluster: $(ENVIRONMENT)
 	@test "$$(id -u)" = 0 || { echo "make test-cluster needs root, to install Slurm and make namespaces." >&2; exit 1; }
 	@$(call debian,$(CLUSTER_PACKAGES))
-	$(PYTHON) -m pytest -m cluster -k 'not slow_link' --numprocesses 2
+	$(PYTHON) -m pytest -m cluster -k 'not slow_link' --numprocesses 3 --dist worksteal
 	@# Alone: it compares links' speeds, and other jobs on the same cores slow the healthy ones too.
 	$(PYTHON) -m pytest -m cluster -k slow_link
 
