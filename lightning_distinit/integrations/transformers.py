@@ -20,6 +20,7 @@ class PreemptionCallback(TrainerCallback):  # type: ignore[misc]
     def __init__(self) -> None:
         self._run: loop.LoopRun | None = None
         self._stop: StopAt | None = None
+        self._has_saved_for_stop = False
         self._saving = ExitStack()
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
@@ -34,8 +35,11 @@ class PreemptionCallback(TrainerCallback):  # type: ignore[misc]
         self._end_run()  # The Trainer calls no hook when train() raises.
         self._run = loop.current_loop(own, "PreemptionCallback")
 
+    def on_epoch_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        self._exit_if_saved(state)
+
     def on_step_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        self._saving.close()
+        self._exit_if_saved(state)
 
     def on_substep_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self._note_progress()
@@ -55,10 +59,10 @@ class PreemptionCallback(TrainerCallback):  # type: ignore[misc]
             self._expect_save()
 
     def on_save(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        self._saving.close()
-        # If the evaluation has just stopped training early, the script is left to finish.
-        if self._run and self._stop and not control.should_training_stop:
-            self._run.save_and_exit(self._stop, f"step {state.global_step}", save=lambda: None)
+        """Later callbacks may still add to the checkpoint, so the exit waits for the next step or epoch."""
+        self._has_saved_for_stop = self._stop is not None
+        if not self._has_saved_for_stop:
+            self._saving.close()
 
     def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self._end_run()
@@ -72,6 +76,11 @@ class PreemptionCallback(TrainerCallback):  # type: ignore[misc]
         if control.should_save and not control.should_evaluate:
             self._expect_save()
 
+    def _exit_if_saved(self, state: Any) -> None:
+        self._saving.close()
+        if self._run and self._stop and self._has_saved_for_stop:
+            self._run.save_and_exit(self._stop, f"step {state.global_step}", save=lambda: None)
+
     def _note_progress(self) -> None:
         if self._run:
             self._run.note_progress()
@@ -83,5 +92,5 @@ class PreemptionCallback(TrainerCallback):  # type: ignore[misc]
 
     def _end_run(self) -> None:
         self._saving.close()
-        self._run = self._stop = None
+        self._run, self._stop, self._has_saved_for_stop = None, None, False
         loop.end_loop(session.current())

@@ -30,6 +30,10 @@ def train(folder, signal_at=None, number=signal.SIGTERM, save_seconds=0, **argum
             if state.global_step + 1 == signal_at and args.process_index == 1:
                 ask_to_stop(number)
 
+    class AddToCheckpoint(TrainerCallback):
+        def on_save(self, args, state, control, **kwargs):
+            Path(folder, f"checkpoint-{state.global_step}", f"extra.{args.process_index}").touch()
+
     class SlowToSave(Trainer):
         def save_model(self, *args, **kwargs):
             sleep(save_seconds)
@@ -45,13 +49,14 @@ def train(folder, signal_at=None, number=signal.SIGTERM, save_seconds=0, **argum
         TrainingArguments(folder, use_cpu=True, **(usual | sizes | arguments)),
         train_dataset=rows,
         eval_dataset=rows[:4],
-        callbacks=[Preempt(), PreemptionCallback()],
+        callbacks=[Preempt(), PreemptionCallback(), AddToCheckpoint()],
     )
     try:
         trainer.train(get_last_checkpoint(folder) if Path(folder).exists() else None)
     except SystemExit as stop:
         assert stop.code == 143
         assert get_last_checkpoint(folder) == f"{folder}/checkpoint-{trainer.state.global_step}"
+        assert Path(get_last_checkpoint(folder), f"extra.{trainer.args.process_index}").exists()
         return trainer.state.global_step
     log = [(one["step"], one.get("loss"), one.get("eval_loss")) for one in trainer.state.log_history]
     return [weight.tolist() for weight in trainer.model.parameters()], log
