@@ -72,7 +72,7 @@ class LoopRun(Run):
         self.announce_stop(stop, where)
         try:
             with self.saving():
-                save()
+                _call_without_exit(save)
                 _barrier()
                 if stop.reason == REQUEUE:
                     if self.rank == 0:
@@ -131,6 +131,15 @@ def _end_with_script(session: Session) -> None:
     if session.runs and isinstance(run := session.runs[-1], LoopRun):
         run.is_work_done = True
         run.end()
+
+
+def _call_without_exit(save: Callable[[], object]) -> None:
+    """A function that was written as a signal handler ends with ``sys.exit``, and has saved by then."""
+    try:
+        save()
+    except SystemExit as error:
+        if error.code not in (None, 0, STOPPED_STATUS):
+            raise
 
 
 def _barrier() -> None:

@@ -24,7 +24,7 @@ STEPS = 12
 class Loop:
     front_end: str = "plain"
     at: dict = field(default_factory=dict)
-    """{place: {rank or "all": action}}. The places are "save", "after" and each step's number, from 1."""
+    """{place: {rank or "all": action}}. The places are "save", "saved", "after" and the steps, from 1."""
     options: dict = field(default_factory=dict)
     """For ``init``, ``setup`` or Fabric's strategy."""
     plugin: dict = field(default_factory=dict)
@@ -86,6 +86,7 @@ def train(loop, wrap, backward):
         loop.reach("save")
         assert len(set(distinit.all_gather(step))) == 1
         torch.save([step, torch.get_rng_state(), [part.state_dict() for part in parts]], path)
+        loop.reach("saved")
 
     kind = DataLoader
     if loop.is_stateful:

@@ -16,7 +16,7 @@ import lightning_distinit as distinit
 from tests.ending.scenario import Model, Scenario
 from tests.frontends.loop import STEPS, loop_command, take_steps
 from tests.support import internals
-from tests.support.actions import ask_to_stop, boom, idle, kill, mark, sleep, wait_for_agreed_stop
+from tests.support.actions import ask_to_stop, boom, idle, kill, mark, sleep, sys_exit, wait_for_agreed_stop
 from tests.support.forked import attempt, bare_ranks, succeed, values
 from tests.support.scripts import python
 
@@ -174,6 +174,13 @@ def test_a_save_that_raises_is_shown_and_the_job_is_not_requeued(start, tmp_path
     assert job.finish() == [1, 1], job.output
     assert "rank 1 on" in job.output and "raised ValueError: the user's own bug" in job.output
     assert requeues(tmp_path) == 0
+
+
+@slow
+def test_a_save_that_ends_with_sys_exit_has_saved_and_the_job_is_requeued(start, tmp_path):
+    job = start(command=loop_command(at={3: {0: ask_to_requeue}, "saved": {0: partial(sys_exit, 0)}}))
+    assert job.finish() == [143, 143], job.output
+    assert (saved_steps(tmp_path), requeues(tmp_path)) == ([3, 3], 1)
 
 
 @slow
