@@ -3,9 +3,13 @@
 import hashlib
 import json
 import re
+from argparse import Namespace
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields, is_dataclass
+from enum import Enum
+from numbers import Real
 from pathlib import PurePath
+from types import SimpleNamespace
 
 # 2026-12-26, 21:21:14.35, 20261226_2121 and 1798320074 match. So does 13, which has too few digits to count.
 _DIGIT_PAIRS = re.compile(r"(?<![0-9.])(?:[0-9]{2})+(?:[-_:T ](?:[0-9]{2})+)*(?:\.[0-9]+)?(?![0-9])")
@@ -69,9 +73,13 @@ def changes(before: Mapping[str, str], now: Mapping[str, str]) -> list[str]:
 
 
 def _leaves(names: tuple[str, ...], value: object, mask: Callable[[str], str]) -> Iterator[tuple[str, str]]:
+    if isinstance(value, Namespace | SimpleNamespace):
+        value = vars(value)
+    elif is_dataclass(value) and not isinstance(value, type):
+        value = {one.name: getattr(value, one.name, None) for one in fields(value)}
     if isinstance(value, str | PurePath):
         yield ".".join(names), mask(str(value))
-    elif isinstance(value, int | float | None):
+    elif isinstance(value, Real | Enum | None):
         yield ".".join(names), str(value)
     elif isinstance(value, Mapping | Sequence) and len(names) < _DEEPEST:
         if isinstance(value, Sequence) and len(value) > 100:  # This is data, and not a setting.

@@ -61,6 +61,8 @@ class Requeue:
         elif not self._may_resume:
             own.checkpoints = {}
         self._doubt = _doubt(own, details, alike)
+        if self.has_run_before and not self._doubt:
+            self._doubt = _may_be_next_trial(own, self._others, attempt)
         own.attempt, own.is_finished, own.is_requeued = attempt, False, is_restart
         own.details, own.process = details, _process()
         self._own, self.path, self.fit = own, own.path, f"{self._job}/{own.name}"
@@ -188,6 +190,15 @@ def _doubt(own: FitRecord, details: list[str], alike: list[FitRecord]) -> str | 
         return f"which is from a fit that had {before!r} where this one has {now!r}"
     if any(fit is not own and fit.details == details for fit in alike):
         return "but only their order tells the job's fits apart, so the script must not skip any"
+    return None
+
+
+def _may_be_next_trial(own: FitRecord, others: list[FitRecord], attempt: int) -> str | None:
+    """The job's last fit has ended, and nothing shows whether the script repeats it or has moved on."""
+    if own.is_finished and all(fit.is_finished for fit in others):
+        return "which is from an equal fit that has finished"
+    if (own.attempt, own.process) == (attempt, _process()):
+        return "which is from an equal fit that has raised"
     return None
 
 

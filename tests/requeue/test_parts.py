@@ -4,10 +4,14 @@ import csv
 import random
 import threading
 import time
+from argparse import Namespace
+from dataclasses import make_dataclass
 from datetime import datetime
+from enum import Enum
 from pathlib import Path
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -81,6 +85,15 @@ def test_settings_are_the_plain_leaves_even_of_a_config_with_gaps():
         "config.sizes.1": "2",
         "config.same": "0.1",
         "name": "None",
+    }
+
+
+def test_settings_include_those_in_dataclasses_and_namespaces_and_numpys_numbers():
+    config = make_dataclass("Config", ["fold", "kind"])(np.int64(2), Enum("Kind", "WIDE").WIDE)
+    assert settings_of({"config": config, "args": Namespace(lr=np.float32(0.5)), "class": type(config)}) == {
+        "config.fold": "2",
+        "config.kind": "Kind.WIDE",
+        "args.lr": "0.5",
     }
 
 
@@ -205,3 +218,16 @@ def test_a_fit_whose_folder_has_a_random_name_resumes_and_says_what_differs(job,
     job(RESTART_COUNT=1)
     assert begin(tmp_path, "logs/calm-heron").chosen == str(tmp_path / "last.ckpt")
     assert "had 'logs/brave-otter' where this one has 'logs/calm-heron'" in caplog.text
+
+
+@pytest.mark.parametrize("has_finished", [True, False], ids=["finished and skipped", "pruned"])
+def test_a_fit_that_may_be_the_next_trial_does_not_resume_in_silence(job, tmp_path, caplog, has_finished):
+    job(SUBMIT_DIR=tmp_path, RESTART_COUNT=int(not has_finished))
+    first = begin(tmp_path).requeue
+    first.add_checkpoint(tmp_path / "best.ckpt", 3)
+    (tmp_path / "best.ckpt").touch()
+    if has_finished:
+        first.finish(10)
+    job(RESTART_COUNT=1)
+    assert begin(tmp_path).chosen == str(tmp_path / "best.ckpt")
+    assert f"from an equal fit that has {'finished' if has_finished else 'raised'}" in caplog.text
