@@ -1,6 +1,7 @@
 """Makes a checkpoint atomic that a sharded strategy writes by itself, with no ``CheckpointIO``."""
 
 import ctypes
+import errno
 import inspect
 import os
 import shutil
@@ -25,6 +26,8 @@ from lightning_distinit.parallel import collectives
 _SHARD_SUFFIX = ".distcp"
 _DEEPSPEEDS_FOLDER = "checkpoint"
 _AT_FDCWD, _RENAME_EXCHANGE = -100, 2
+#: What a mounted bucket answers if it can't rename a folder that holds files.
+_CANNOT_RENAME = (errno.ENOTSUP, errno.ENOSYS, errno.EPERM, errno.EMFILE, errno.EXDEV)
 
 
 def save(strategy: Any, stock_save: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
@@ -109,7 +112,28 @@ def _choose_names(strategy: Any, path: str | Path) -> tuple[Path, Path] | None:
                 key="checkpoint in place",
             )
             return None
+    if target and not _can_rename_folders(target):
+        session.current().warn_once(
+            f"The checkpoint {path} is written in place, because its filesystem can't rename folders. A kill"
+            " during the write would damage it. Give each checkpoint a new name.",
+            key="checkpoint in place",
+        )
+        return None
     return (target, partial_path(target)) if target else None
+
+
+def _can_rename_folders(target: Path) -> bool:
+    """Any other error, such as a full disk, is no reason to write over the previous checkpoint."""
+    probe, renamed = partial_path(target), partial_path(target)
+    try:
+        probe.mkdir(parents=True)
+        (probe / "file").write_bytes(b"")
+        probe = probe.rename(renamed)
+    except OSError as error:
+        return error.errno not in _CANNOT_RENAME
+    finally:
+        remove(probe)
+    return True
 
 
 def _why_irreplaceable(folder: Path) -> str | None:

@@ -1,7 +1,9 @@
 """A sharded checkpoint is whole under its own name, or not there."""
 
+import errno
 import os
 import shutil
+from pathlib import Path
 
 import pytest
 import torch
@@ -157,6 +159,28 @@ def test_it_replaces_the_checkpoint_and_nothing_else(tmp_path, can_exchange):
     assert not (tmp_path / "with_notes/__7_0.distcp").exists()
     assert (tmp_path / "linked").is_symlink() and (tmp_path / "shared/logs").is_dir()
     assert first.output.count("is written in place, because that folder holds other folders") == 1
+
+
+def save_to_a_bucket(path):
+    """A mounted bucket renames an empty folder at most."""
+    rename = Path.rename
+
+    def rename_unless_full(source, target):
+        if source.is_dir() and any(source.iterdir()):
+            raise OSError(errno.ENOTSUP, "Operation not supported")
+        return rename(source, target)
+
+    Path.rename = rename_unless_full
+    save = saver("fabric_mesh")
+    save(path, 1)
+    save(path, 2)
+
+
+def test_a_filesystem_that_cannot_rename_folders_is_written_in_place(tmp_path):
+    path = tmp_path / "run/last.ckpt"
+    first, _ = succeed(save_to_a_bucket, slurm_ranks(2), path)
+    assert list(path.parent.iterdir()) == [path] and values_in(path) == {2}
+    assert first.output.count("its filesystem can't rename folders") == 1
 
 
 def no_space():
