@@ -63,6 +63,17 @@ def open_csv(undo: ExitStack, logger: Any, columns: list[str], is_there: Callabl
     patch_method(undo, writer, "log_metrics", log_unless_there)
 
 
+def rows_set_aside(logger: Any) -> dict[int, dict[str, str]]:
+    """Kept on the logger, because fits can share a ``metrics.csv`` only by sharing their logger."""
+    rows: dict[int, dict[str, str]] = vars(logger).setdefault("_distinit_rows_set_aside", {})
+    return rows
+
+
+def is_tuning(trainer: Any) -> bool:
+    """Whether this fit is the Tuner's, which ends after its search and logs nothing."""
+    return any(getattr(callback, "_early_exit", False) is True for callback in trainer.callbacks)
+
+
 def current_step(trainer: Any) -> int:
     """The highest step of the rows that belong to the batches which have been trained."""
     stepped = getattr(trainer.fit_loop.epoch_loop, "_batches_that_stepped", trainer.global_step)

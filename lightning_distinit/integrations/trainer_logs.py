@@ -105,7 +105,8 @@ def _reopen_folder(
     lightning_loggers.reopen_folder(logger, *before)
     if "rows" in saved and trainer.is_global_zero:
         file = MetricsFile(_metrics_path(logger), saved["rows"], logs["step"])
-        lightning_loggers.open_csv(undo, logger, file.rewind(), file.is_there)
+        columns = file.rewind(lightning_loggers.rows_set_aside(logger))
+        lightning_loggers.open_csv(undo, logger, columns, file.is_there)
 
 
 def _place(save_dir: str, name: str | None, version: object) -> str:

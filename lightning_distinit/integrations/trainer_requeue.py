@@ -8,7 +8,7 @@ from functools import cache, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from lightning_distinit.compat import lightning_resuming
+from lightning_distinit.compat import lightning_loggers, lightning_resuming
 from lightning_distinit.integrations import packages, sharded_checkpoints, trainer_logs
 from lightning_distinit.run import paths, slurm
 from lightning_distinit.run.fit_identity import FitIdentity, changes, settings_of
@@ -80,6 +80,8 @@ class TrainerRequeue:
         if run.agreement is None:  # Lightning requeues this job, and so its checkpoint counts.
             resuming.path = resuming.hpc_path or resuming.path
         if trainer.state.fn != "fit" or not (requeue or run.config.checkpoint or _torchrun("MAX_RESTARTS")):
+            return
+        if lightning_loggers.is_tuning(trainer):  # A search starts afresh in every attempt.
             return
         self._identity = identity = self._identify()
         # torchrun counts restarts for each node, and only where it has seen a rank fail.

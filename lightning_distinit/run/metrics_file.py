@@ -27,23 +27,30 @@ class MetricsFile:
         self._size, self._step = size, step
         self._may_recur: Counter[tuple[str, frozenset[str]]] = Counter()
 
-    def rewind(self) -> list[str]:
-        """Returns the file's columns."""
+    def rewind(self, set_aside: dict[int, dict[str, str]]) -> list[str]:
+        """Returns the file's columns. ``set_aside`` gets the rows that are moved, by their positions.
+
+        If fits share the file, the first one moves the rows of the next, which takes them back from there.
+        """
         text = self._read(self._name)
         complete = text[: text.rfind("\n") + 1]  # A kill can cut the last line short.
         reader = csv.DictReader(io.StringIO(complete, newline=""))
         rows, columns = list(reader), list(reader.fieldnames or ())
+        is_short = len(rows) < self._size
+        while is_short and len(rows) in set_aside:
+            rows.append(set_aside[len(rows)])
         late = list(takewhile(self._is_in_checkpoint, rows[self._size :]))
         kept = rows[: self._size] + late
         last = [row for row in rows[: self._size] if row.get("step") == str(self._step)] + late
         self._may_recur.update((row["step"], frozenset(filter(row.get, row))) for row in last)
         if len(kept) < len(rows):
+            set_aside.update(enumerate(rows[len(kept) :], len(kept)))
             folder = self._name.rpartition("/")[0]
             other = f"{folder}/discarded_metrics.csv"
             earlier = csv.DictReader(io.StringIO(self._read(other), newline=""))
             discarded = [*earlier, *rows[len(kept) :]]
             self._write(other, sorted({*columns, *(earlier.fieldnames or ())}), discarded)
-        if columns and (len(kept) < len(rows) or complete != text):
+        if columns and (len(kept) < len(rows) or is_short or complete != text):
             self._write(self._name, columns, kept)
         elif not columns and self._filesystem.isfile(self._name):  # The writer adds no header to a file.
             self._filesystem.rm_file(self._name)

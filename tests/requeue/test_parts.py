@@ -120,7 +120,7 @@ def test_a_log_that_is_cut_anywhere_ends_with_each_row_once(tmp_path, seed):
         file.write("0.12" * draw.randrange(2))
 
     log = MetricsFile(str(path), size, step)
-    assert set(log.rewind()) == {name for row in whole[:killed] for name in row}
+    assert set(log.rewind({})) == {name for row in whole[:killed] for name in row}
     again = whole[draw.choice([saved, saved - 1]) :]
     added = [row for row in again if not log.is_there(row.keys() - {"step"}, int(row["step"]))]
     assert rows_of(path) + added == whole

@@ -12,8 +12,18 @@ from pathlib import Path
 import pytest
 from lightning.pytorch import Trainer
 from lightning.pytorch.loggers import CSVLogger, Logger
+from lightning.pytorch.tuner import Tuner
 
-from tests.requeue.project import Project, ask_to_requeue, check_one_run, noted, rows_of, run, run_undisturbed
+from tests.requeue.project import (
+    Model,
+    Project,
+    ask_to_requeue,
+    check_one_run,
+    noted,
+    rows_of,
+    run,
+    run_undisturbed,
+)
 from tests.support.actions import ask_to_stop, kill
 from tests.support.processes import ROOT, free_port
 from tests.support.scripts import python
@@ -188,6 +198,26 @@ def test_steps_that_share_a_folder_keep_their_checkpoints_apart(attempt, tmp_pat
         attempt(first, restarts, DONE)
         attempt(second, restarts, statuses)
     assert noted(tmp_path, "starts") == [0, 0, 0, 6]
+
+
+def fit_in_two_stages(project):
+    """The Tuner's search comes first. The second stage goes on in the log of the first."""
+    trainer, model = project.new_trainer(), Model(project, 0.1, None)
+    Tuner(trainer).lr_find(model, num_training=2, update_attr=False)
+    for trainer.fit_loop.max_epochs in (2, 4):
+        model.hparams.extra, model.has_begun = trainer.max_epochs, False
+        trainer.fit(model)
+
+
+@slow
+def test_stages_that_share_a_log_keep_all_rows_and_the_tuner_gets_no_warning(attempt, tmp_path):
+    project = Project(at={10: ask_to_requeue}, main=fit_in_two_stages)
+    attempt(project, 0, STOPPED)
+    output = attempt(project, 1, DONE)
+    assert noted(tmp_path, "starts") == [0, 0, 8, 0, 4, 11]
+    (log,) = tmp_path.rglob("metrics.csv")
+    assert [int(row["step"]) for row in rows_of(log) if "loss" in row] == list(range(16))
+    assert FRESH not in output
 
 
 def fit_in_a_new_folder(project):
