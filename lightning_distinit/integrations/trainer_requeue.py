@@ -57,6 +57,8 @@ class TrainerRequeue:
     def take_over(self) -> None:
         """Call before the run begins. It adds to the run's configuration."""
         run, trainer = self._run, self._trainer
+        if lightning_loggers.is_tuning(trainer):  # Its weights must not replace those of the fit.
+            run.config = replace(run.config, checkpoint=None)
         environment: Any = getattr(trainer.strategy, "cluster_environment", None)
         slurm_environment = packages.package_of(type(trainer)).environment("SLURMEnvironment")
         job = slurm.job_name()

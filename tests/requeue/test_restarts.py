@@ -4,6 +4,7 @@ import os
 import re
 import shutil
 from contextlib import suppress
+from dataclasses import replace
 from fractions import Fraction
 from functools import partial
 from inspect import signature
@@ -218,6 +219,13 @@ def test_stages_that_share_a_log_keep_all_rows_and_the_tuner_gets_no_warning(att
     (log,) = tmp_path.rglob("metrics.csv")
     assert [int(row["step"]) for row in rows_of(log) if "loss" in row] == list(range(16))
     assert FRESH not in output
+
+
+@slow
+def test_a_stop_in_the_tuners_search_leaves_the_preemption_checkpoint_alone(attempt, tmp_path):
+    (path := tmp_path / "stop.ckpt").write_bytes(b"from the last attempt")
+    attempt(replace(PREEMPTED, at={0: ask_to_stop}, main=fit_in_two_stages), 0, STOPPED)
+    assert path.read_bytes() == b"from the last attempt"
 
 
 def fit_in_a_new_folder(project):
