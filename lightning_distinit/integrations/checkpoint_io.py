@@ -12,9 +12,13 @@ import torch
 from fsspec.core import url_to_fs
 from fsspec.implementations.local import LocalFileSystem
 
+from lightning_distinit import session
+
 _SECONDS_UNTIL_ABANDONED = 60
 #: What a filesystem answers if it has no fsync, or none for folders.
 _CANNOT_FLUSH = (errno.EINVAL, errno.ENOTSUP, errno.ENOSYS, errno.EBADF, errno.EACCES)
+#: What a mounted bucket answers if it can't rename a file, or a folder that holds files.
+CANNOT_RENAME = (errno.ENOTSUP, errno.ENOSYS, errno.EPERM, errno.EMFILE, errno.EXDEV, errno.EBUSY)
 
 
 class AtomicWriteMixin:
@@ -33,11 +37,25 @@ class AtomicWriteMixin:
             with partial.open("xb") as file:
                 torch.save(checkpoint, file)
             flush(partial)
-            partial.replace(target)
+            _rename_or_copy(partial, target)
         finally:
-            partial.unlink(missing_ok=True)
+            remove(partial)
         flush(target.parent)
         remove_abandoned(target)
+
+
+def _rename_or_copy(partial: Path, target: Path) -> None:
+    try:
+        partial.replace(target)
+    except OSError as error:
+        if error.errno not in CANNOT_RENAME:
+            raise
+        session.current().warn_once(
+            f"The checkpoint {target} is written in place, because its filesystem can't rename it. A kill"
+            " during the write would damage it. Give each checkpoint a new name.",
+            key="checkpoint in place",
+        )
+        shutil.copyfile(partial, target)
 
 
 def local_path(path: str | Path) -> Path | None:

@@ -1,7 +1,6 @@
 """Makes a checkpoint atomic that a sharded strategy writes by itself, with no ``CheckpointIO``."""
 
 import ctypes
-import errno
 import inspect
 import os
 import shutil
@@ -14,6 +13,7 @@ from lightning_distinit import session
 from lightning_distinit.compat import lightning_checkpoints
 from lightning_distinit.integrations import packages
 from lightning_distinit.integrations.checkpoint_io import (
+    CANNOT_RENAME,
     flush,
     local_path,
     partial_path,
@@ -26,8 +26,6 @@ from lightning_distinit.parallel import collectives
 _SHARD_SUFFIX = ".distcp"
 _DEEPSPEEDS_FOLDER = "checkpoint"
 _AT_FDCWD, _RENAME_EXCHANGE = -100, 2
-#: What a mounted bucket answers if it can't rename a folder that holds files.
-_CANNOT_RENAME = (errno.ENOTSUP, errno.ENOSYS, errno.EPERM, errno.EMFILE, errno.EXDEV)
 
 
 def save(strategy: Any, stock_save: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
@@ -130,7 +128,7 @@ def _can_rename_folders(target: Path) -> bool:
         (probe / "file").write_bytes(b"")
         probe = probe.rename(renamed)
     except OSError as error:
-        return error.errno not in _CANNOT_RENAME
+        return error.errno not in CANNOT_RENAME
     finally:
         remove(probe)
     return True

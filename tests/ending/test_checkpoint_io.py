@@ -50,6 +50,17 @@ def test_a_kill_in_mid_write_leaves_the_previous_checkpoint_and_its_litter_is_cl
     assert not litter.exists()
 
 
+def test_a_filesystem_that_cannot_rename_gets_its_checkpoints_and_one_warning(tmp_path, monkeypatch, caplog):
+    def refuse(*_):
+        raise OSError(errno.ENOSYS, "Function not implemented")
+
+    monkeypatch.setattr(Path, "replace", refuse)
+    for step in (1, 2):
+        save({"step": step}, tmp_path / "last.ckpt")
+    assert [torch.load(path) for path in tmp_path.iterdir()] == [{"step": 2}]
+    assert caplog.text.count("is written in place") == 1
+
+
 def test_the_file_reaches_the_disk_before_its_name_does(tmp_path, monkeypatch):
     path, flushed = tmp_path / "last.ckpt", []
 
