@@ -69,11 +69,6 @@ def rows_set_aside(logger: Any) -> dict[int, dict[str, str]]:
     return rows
 
 
-def is_tuning(trainer: Any) -> bool:
-    """Whether this fit is the Tuner's, which ends after its search and logs nothing."""
-    return any(getattr(callback, "_early_exit", False) is True for callback in trainer.callbacks)
-
-
 def current_step(trainer: Any) -> int:
     """The highest step of the rows that belong to the batches which have been trained."""
     stepped = getattr(trainer.fit_loop.epoch_loop, "_batches_that_stepped", trainer.global_step)

@@ -62,6 +62,11 @@ def restore_signal_handlers(trainer: Any) -> None:
     getattr(getattr(trainer, "_signal_connector", None), "teardown", str)()
 
 
+def is_tuning(trainer: Any) -> bool:
+    """Whether this fit is the Tuner's, which ends after its search and logs nothing."""
+    return any(getattr(callback, "_early_exit", False) is True for callback in trainer.callbacks)
+
+
 def is_tuners_exit(error: BaseException) -> bool:
     """The Tuner ends a fit with an exception, which Lightning takes for a normal end."""
     return type(error).__name__ == "_TunerExitException"

@@ -8,7 +8,7 @@ from functools import cache, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from lightning_distinit.compat import lightning_loggers, lightning_resuming
+from lightning_distinit.compat import lightning_loops, lightning_resuming
 from lightning_distinit.integrations import packages, sharded_checkpoints, trainer_logs
 from lightning_distinit.run import paths, slurm
 from lightning_distinit.run.fit_identity import FitIdentity, changes, settings_of
@@ -57,7 +57,7 @@ class TrainerRequeue:
     def take_over(self) -> None:
         """Call before the run begins. It adds to the run's configuration."""
         run, trainer = self._run, self._trainer
-        if lightning_loggers.is_tuning(trainer):  # Its weights must not replace those of the fit.
+        if lightning_loops.is_tuning(trainer):  # Its weights must not replace those of the fit.
             run.config = replace(run.config, checkpoint=None)
         environment: Any = getattr(trainer.strategy, "cluster_environment", None)
         slurm_environment = packages.package_of(type(trainer)).environment("SLURMEnvironment")
@@ -83,7 +83,7 @@ class TrainerRequeue:
             resuming.path = resuming.hpc_path or resuming.path
         if trainer.state.fn != "fit" or not (requeue or run.config.checkpoint or _torchrun("MAX_RESTARTS")):
             return
-        if lightning_loggers.is_tuning(trainer):  # A search starts afresh in every attempt.
+        if lightning_loops.is_tuning(trainer):  # A search starts afresh in every attempt.
             return
         self._identity = identity = self._identify()
         # torchrun counts restarts for each node, and only where it has seen a rank fail.
