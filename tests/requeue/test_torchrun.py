@@ -37,12 +37,12 @@ def fit_from_last(project):
 @pytest.mark.parametrize("rank", [0, 1])
 def test_a_job_that_loses_a_rank_ends_with_the_same_weights_and_log(start, tmp_path, undisturbed, rank):
     _, *options, _ = shlex.split(recipe("--max-restarts"))
-    project = Project(at={8: kill}, actor=rank, main=fit_from_last)
+    project = Project(at={7: kill}, actor=rank, main=fit_from_last)
     job = start(launcher=[{}], command=["-m", "torch.distributed.run", *options, *python(run, project)[1:]])
     assert job.finish(200) == [0], job.output
     assert noted(tmp_path, "starts") == [0, 6]
     assert check_one_run(tmp_path) == undisturbed
-    print(f"{seconds_to_restart(tmp_path, 8):.1f} s from the kill to the next step")
+    print(f"{seconds_to_restart(tmp_path, 7):.1f} s from the kill to the next step")
 
 
 def test_the_log_goes_on_if_only_another_nodes_torchrun_has_counted_the_restart(start, tmp_path, undisturbed):
