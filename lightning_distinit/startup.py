@@ -100,6 +100,8 @@ def make_group(session: Session, backend: str, timeout: timedelta | None) -> Non
         dist.init_process_group(
             backend, store=store, rank=launch.rank, world_size=launch.world_size, timeout=timeout
         )
+    # A rank that exited now would make gloo raise on one that is still connecting.
+    session.rendezvous.exchange(None, list)
 
 
 @contextmanager

@@ -257,3 +257,21 @@ def test_a_pause_of_all_is_no_stall_but_keeping_another_waiting_is(start):
     assert 0 not in job.finish(), job.output
     assert job.output.count("after the pause") == 2
     assert_rank_1_is_named(job.output, "fell behind")
+
+
+def init_beside_a_rank_that_connects_slowly():
+    connect = dist.init_process_group
+
+    def connect_slowly(*args, **kwargs):
+        connect(*args, **kwargs)
+        time.sleep(0.5)
+        Path("connected").touch()
+
+    if os.environ["RANK"] == "1":
+        dist.init_process_group = connect_slowly
+    distinit.init()
+    return Path("connected").exists()
+
+
+def test_no_rank_can_leave_while_another_is_still_connecting():
+    assert values(init_beside_a_rank_that_connects_slowly, bare_ranks(3)) == [True] * 3
