@@ -105,10 +105,10 @@ class JobState:
         match message:
             case Silent(is_silent) if is_silent != (rank.silent_since is not None):
                 rank.silent_since = self.now if is_silent else None
-                # The outage began earlier, but without a stall_timeout nobody has reported progress since.
-                self.moved_at = max(
-                    self.moved_at, self.now - deadlines.SILENCE * bool(rank.run.stall_timeout)
-                )
+                # An outage began earlier, but without a stall_timeout nobody has reported progress since.
+                # When it ends, the time starts anew: TCP may take as long again to deliver what is queued.
+                earlier = deadlines.SILENCE if is_silent and rank.run.stall_timeout else 0.0
+                self.moved_at = max(self.moved_at, self.now - earlier)
             case Suspended(is_suspended):
                 rank.is_suspended = is_suspended
             case RunStarted():

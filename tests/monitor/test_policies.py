@@ -23,6 +23,7 @@ def others(message):
 
 
 RUN, TIMED = everyone(m.RunStarted(1)), everyone(m.RunStarted(1, stall_timeout=10))
+PATIENT = everyone(m.RunStarted(1, stall_timeout=65))
 SCRIPT = everyone(m.RunStarted(1, stall_timeout=10, has_steps=False))
 AGREED = [*RUN, (1, SIGTERM), *everyone(m.Position((1, 7, 0)))]
 STOPPED = [*AGREED, *everyone(m.StopReached())]
@@ -75,6 +76,8 @@ FAILURES = {
     ),
     "an outage": ([*RUN, 500, CUT_OFF, 181], 2, "can't be reached from node0"),
     "an outage and a stall_timeout": ([*TIMED, CUT_OFF, 11], 2, "no progress for 10 s"),
+    "an outage that began 40 s ago": ([*PATIENT, 40, CUT_OFF, 26], 2, "can't be reached"),
+    "a stall after an outage": ([*PATIENT, 40, CUT_OFF, 8, (2, m.Silent(False)), 66], 0, "fell behind"),
     "an outage in a save": ([*RUN, (2, m.Saving(True)), CUT_OFF, 181], 2, "can't be reached"),
     "an outage in a script": ([CUT_OFF, *everyone(m.Heartbeat(4))[:2], 181], 2, "can't be reached"),
 }
@@ -107,6 +110,7 @@ HEALTHY = {
     "an outage that ends": [*RUN, CUT_OFF, 170, (2, m.Silent(False)), 5000],
     "an outage beside progress": [*RUN, CUT_OFF, 170, (0, m.Heartbeat(1)), 170],
     "an outage within the stall_timeout": [*everyone(m.RunStarted(1, stall_timeout=600)), CUT_OFF, 590],
+    "an outage that ends just in time": [*PATIENT, 40, CUT_OFF, 20, (2, m.Silent(False)), 64],
     "an outage after the last run": [*RUN, *everyone(m.RunEnded()), CUT_OFF, 5000],
 }
 
