@@ -98,6 +98,7 @@ class MonitorClient:
         self._sockets, self._undo = sockets, sockets.opened
         self._phase, self._run, self._callbacks = _Phase.IDLE, RunStarted(0), RunCallbacks()
         self._progress = self._saves = self._collectives_in_runs = 0
+        self._progressed_at = 0.0
         self._background_saves: set[Future[Any]] = set()
         self._saves_lock = threading.RLock()  # A signal handler may save.
         self._failure: Future[EndJob] = Future()
@@ -130,6 +131,10 @@ class MonitorClient:
 
     def note_progress(self) -> None:
         self._progress += 1
+        before, self._progressed_at = self._progressed_at, time.monotonic()
+        if self._sends_heartbeats and self._progressed_at - before > _SECONDS_BETWEEN_HEARTBEATS:
+            # The end of a pause can't wait for the thread's next heartbeat: what follows may hold the GIL.
+            self.send(Heartbeat(c10d.collective_count(), self._progress))
         self._block_if_job_failed()
 
     def scan_children(self) -> None:

@@ -362,6 +362,13 @@ def test_a_stall_names_the_rank_that_fell_behind(start, rank, action, frame):
 
 
 @pytest.mark.slow
+def test_a_long_step_and_one_that_holds_the_gil_do_not_add_up_to_a_stall(start):
+    long_steps = {"step1": {"all": partial(sleep, 6)}, "step2": {"all": partial(hold_gil, 6)}}
+    job = start(strategy={"stall_timeout": 10}, at=long_steps)
+    assert job.finish() == [0, 0], job.output
+
+
+@pytest.mark.slow
 def test_the_guard_can_be_switched_off(start):
     job = start(strategy={"failure_guard": False}, at={"step2": {"1": boom, "0": partial(wait_for, "go")}})
     job.wait_for("step2.0", "step2.1")
