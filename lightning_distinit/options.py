@@ -24,6 +24,7 @@ Duration: TypeAlias = timedelta | float | str
 # H:MM:SS, after any days as Python ("1 day, ") or Slurm ("1-") writes them.
 _CLOCK = re.compile(r"(?:(\d+)(?: days?, |-))?(\d+):([0-5]\d):([0-5]\d(?:\.\d+)?)")
 _TRAINERS_OPTIONS = ("preemption_checkpoint", "exact_resume")
+GUARDS_OPTIONS = ("stall_timeout", "preemption_checkpoint", "report_file")
 _TRUE, _FALSE = ("true", "yes", "on", "1"), ("false", "no", "off", "0")
 
 
@@ -38,6 +39,7 @@ class Options:
     stall_timeout: timedelta | None = None
     preemption_checkpoint: str | Path | None = None
     exact_resume: bool = True
+    report_file: Path | None = None
 
     @classmethod
     def parse(cls, **given: Any) -> "Options":
@@ -50,9 +52,10 @@ class Options:
             "stall_timeout": _parse_optional_duration,
             "preemption_checkpoint": _parse_checkpoint_path,
             "exact_resume": parse_switch,
+            "report_file": _parse_report_path,
         }
         options = cls(**{name: parsers[name](name, value) for name, value in given.items()})
-        for name in ("stall_timeout", "preemption_checkpoint"):
+        for name in GUARDS_OPTIONS:
             if getattr(options, name) is not None and not options.failure_guard:
                 raise ValueError(f"{name}={given[name]!r} needs the guard. Leave out failure_guard=False.")
         return options
@@ -70,7 +73,7 @@ class Options:
 
     def under(self, launch: Launch) -> "Options":
         """Without the guard where the launcher kills healthy ranks, which it would take for a failure."""
-        needs_guard = self.stall_timeout is not None or self.preemption_checkpoint is not None
+        needs_guard = any(getattr(self, name) is not None for name in GUARDS_OPTIONS)
         return replace(self, failure_guard=False) if launch.is_supervised and not needs_guard else self
 
     def check_without_trainer(self) -> None:
@@ -155,6 +158,19 @@ def _parse_checkpoint_path(name: str, value: object) -> str | Path | None:
         if not (text.strip().lower() in ("true", "false") or _is_other_folder(Path(text))):
             return Path(text) if isinstance(value, Path) else text
     raise ValueError(f"{name}={value!r} is not a file's path. Use 'run/last.ckpt', say.")
+
+
+def _parse_report_path(name: str, value: object) -> Path | None:
+    """The path is made absolute, as the script may change its folder before anything is written."""
+    if is_none(value):
+        return None
+    text = os.fsdecode(value).strip() if isinstance(value, str | os.PathLike) else ""
+    is_name = text.lower() not in ("", "true", "false") and not text.endswith("/") and "\0" not in text
+    if is_name and "://" not in text:
+        with suppress(OSError, RuntimeError):  # RuntimeError: "~name" is no user.
+            if not (path := Path(text).expanduser().absolute()).is_dir():
+                return path
+    raise ValueError(f"{name}={value!r} is not the path of a local file. Use 'run/outcome.json', say.")
 
 
 def _is_other_folder(path: Path) -> bool:

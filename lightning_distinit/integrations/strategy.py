@@ -58,6 +58,7 @@ class StrategyMixin(_Strategy):
         stall_timeout: Duration | None = None,
         preemption_checkpoint: str | Path | None = None,
         exact_resume: bool = True,
+        report_file: str | Path | None = None,
         timeout: Duration | None = "auto",
         **kwargs: Any,
     ) -> None:
@@ -77,6 +78,8 @@ class StrategyMixin(_Strategy):
             preemption_checkpoint: Where to save on SIGTERM, or ahead of Slurm's time limit, before exiting.
             exact_resume: Whether a Trainer's checkpoints hold each rank's generators, place in the data and
                 running metrics, so that a resumed fit goes on as if it had never stopped.
+            report_file: Where to write the job's outcome as JSON: its placement, its step time, and any
+                failure, stall or slow rank.
             timeout: Lightning's own argument, in any form that ``stall_timeout`` takes. ``"auto"`` leaves
                 Lightning's default.
         """
@@ -89,6 +92,7 @@ class StrategyMixin(_Strategy):
             stall_timeout=stall_timeout,
             preemption_checkpoint=preemption_checkpoint,
             exact_resume=exact_resume,
+            report_file=report_file,
         )
         if isinstance(self, FabricAffinityMixin):
             self._options.check_without_trainer()
