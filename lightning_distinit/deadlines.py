@@ -9,7 +9,7 @@ A stop has none: after SIGTERM, a rank that is still working has all the time th
 RAISE_TOGETHER = 30.0
 #: For a rank that has raised alone, and keeps another rank waiting, to let the exception end the process.
 HANDLE_ALONE = 4.0
-#: For a collective to complete, before its rank counts as waiting for the one that has raised.
+#: For a collective to complete, before its rank counts as waiting for others.
 COLLECTIVE = 2.0
 #: For the coordinator to name the rank whose end has broken a collective.
 CAUSE = 2.0
@@ -28,6 +28,19 @@ EXIT_WORK = 300.0
 THREADS = 30.0
 #: For the destructors of native libraries, which run after Python has ended.
 NATIVE_EXIT = 10.0
+
+# While ranks wait for each other.
+
+#: Until we print where the ranks are. We do so again whenever the time has doubled.
+STALL_REPORT = 60.0
+#: For a rank to say where it is. Otherwise it holds the GIL, and its monitor answers.
+ANSWER_IN_PERSON = 1.0
+#: For that answer to reach the coordinator.
+ANSWER = 3.0
+#: For a rank to make progress in a run, before it counts as idle.
+IDLE = 10.0
+#: For ranks to wait for others, before a stop prints where they are.
+STUCK_AT_STOP = 5.0
 
 # After a signal.
 

@@ -20,6 +20,17 @@ def format_ranges(numbers: Iterable[int]) -> str:
     return ",".join(parts)
 
 
+def name_ranks(ranks: Iterable[int]) -> str:
+    """As in "rank 3" or "ranks 0-2,8". A long list is cut short."""
+    numbers = sorted(set(ranks))
+    if len(numbers) == 1:
+        return f"rank {numbers[0]}"
+    text = format_ranges(numbers)
+    return (
+        f"ranks {text}" if len(text) <= 24 else f"{len(numbers)} ranks ({text[:16].rpartition(',')[0]},...)"
+    )
+
+
 def parse_ranges(text: str, name: str) -> frozenset[int]:
     """The numbers in ``text``. An error message calls the text ``name``."""
     spans = []

@@ -1,5 +1,6 @@
 """What rank 0 prints at the start: one table, and each notice once."""
 
+import json
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -54,6 +55,14 @@ def table(launch: Launch, backend: str, reports: Sequence[RankReport]) -> str:
     if hidden:
         lines.append(f"  and {sum(map(len, hidden))} more ranks, placed in {len(hidden)} other ways")
     return "\n".join([f"lightning-distinit: {', '.join(facts)}", *lines])
+
+
+def to_json(launch: Launch, backend: str, reports: Sequence[RankReport]) -> str:
+    """The launch and the placement, for the ``report_file``."""
+    sizes = {"world_size": launch.world_size, "num_nodes": launch.num_nodes}
+    placement = [{"host": r.host, "device": r.device, "cpus": r.cpus, "threads": r.threads} for r in reports]
+    facts = {"launcher": launch.launcher, "job": launch.job or None, **sizes, "backend": backend}
+    return json.dumps({"launch": facts, "placement": placement})
 
 
 def merged_notices(reports: Sequence[RankReport]) -> dict[str, str]:

@@ -7,7 +7,7 @@ import socket
 import sys
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import asdict, dataclass
 from datetime import timedelta
 from functools import partial
@@ -22,6 +22,7 @@ from lightning_distinit.errors import LaunchError
 from lightning_distinit.gpu import identity, l2, nccl
 from lightning_distinit.launch import Launch
 from lightning_distinit.launch.request import Request
+from lightning_distinit.monitor.messages import ReportTo
 from lightning_distinit.monitor.startup import start_monitors
 from lightning_distinit.options import Options
 from lightning_distinit.parallel import backends
@@ -64,15 +65,16 @@ def start_rank(session: Session, config: StartConfig) -> tuple[Launch, torch.dev
         teardown.destroy_lone_group()
     if usual.type == "cuda" and dist.is_initialized():
         torch.cuda.set_device(backends.group_device() or usual)  # The ranks will join through the group.
-    joined = join(
-        session,
-        launch,
-        config.request,
-        config.timeout,
-        backend=config.backend,
-        gpus=[identity.identify(device.index or 0) for device in devices] if usual.type == "cuda" else (),
-        cpus=format_ranges(session.binding.allowed_cpus()),
-    )
+    with _joining(session, config):
+        joined = join(
+            session,
+            launch,
+            config.request,
+            config.timeout,
+            backend=config.backend,
+            gpus=[identity.identify(device.index or 0) for device in devices] if usual.type == "cuda" else (),
+            cpus=format_ranges(session.binding.allowed_cpus()),
+        )
     assert session.launch is not None
     launch, assignment = session.launch, joined.assignment
     if notice := start_monitors(
@@ -82,7 +84,7 @@ def start_rank(session: Session, config: StartConfig) -> tuple[Launch, torch.dev
     device = devices[assignment.local_rank % len(devices) if assignment.gpu is None else assignment.gpu]
     session.device, session.sees_all_gpus = device, _sees_all_gpus(assignment)
     session.report = _bind_rank(session, config, assignment, device)
-    joined.exchange(asdict(session.report), partial(_announce, session, launch, config.backend))
+    joined.exchange(asdict(session.report), partial(_announce, session, launch, config))
     return launch, device
 
 
@@ -161,6 +163,13 @@ def explain(session: Session, error: BaseException) -> None:
         nccl.explain_hidden_gpus(error)
 
 
+def _joining(session: Session, config: StartConfig) -> AbstractContextManager[None]:
+    """The monitors of an earlier run can tell if a rank never comes, unless a new one has its place."""
+    monitor, known = session.monitor, {getattr(child, "pid", None) for child in session.child_ranks}
+    is_same_job = monitor and monitor.world_size == config.launch.world_size and known >= set(config.children)
+    return monitor.joining() if monitor and is_same_job else nullcontext()
+
+
 def _abandon_inherited_group(session: Session) -> None:
     """A process that has trained alone may fork workers that train too. gloo's threads don't survive that."""
     rendezvous = session.rendezvous
@@ -205,13 +214,15 @@ def _bind_rank(
     return RankReport(host, str(device), cpus, threads, granularity, notices, numa=placed.numa)
 
 
-def _announce(session: Session, launch: Launch, backend: str, sent: list[Any]) -> list[None]:
+def _announce(session: Session, launch: Launch, config: StartConfig, sent: list[Any]) -> list[None]:
     reports = [RankReport(**fields) for fields in sent]
     for rank, one in enumerate(reports):
         if one.error:
             raise LaunchError(f"rank {rank} on {one.host}: {one.error}")
     if launch.rank == 0:
-        table = report.table(launch, backend, reports)
+        if session.monitor and (path := config.options.report_file):
+            session.monitor.send(ReportTo(str(path), report.to_json(launch, config.backend, reports)))
+        table = report.table(launch, config.backend, reports)
         # Not through a handler: most scripts have none that would show it.
         if session.is_first(table) and _log.level <= logging.INFO:
             with suppress(OSError, ValueError):  # The pipe is broken or closed, or the disk is full.

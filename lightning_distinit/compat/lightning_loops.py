@@ -94,6 +94,11 @@ def is_accumulating(trainer: Any) -> bool:
     return bool(getattr(trainer.fit_loop.epoch_loop, "_should_accumulate", bool)())
 
 
+def has_evaluation_batches_left(trainer: Any) -> bool:
+    loop = None if trainer.training else getattr(trainer, "_active_loop", None)
+    return not getattr(getattr(loop, "batch_progress", None), "is_last_batch", True)
+
+
 def rewind_validation(trainer: Any) -> None:
     """Make a checkpoint that is taken now resume with the whole of this validation, not part or none."""
     progress = trainer.fit_loop.epoch_loop.val_loop.batch_progress

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from lightning_distinit import session
 from lightning_distinit.compat import (
     c10d,
     dataloader,
@@ -111,7 +112,6 @@ class Recording:
         *,
         should_stop: bool = False,
         is_alone: bool = False,
-        on_progress: Callable[[], None] = lambda: None,
     ) -> None:
         """Every rank that saves calls this. ``is_alone`` says that the others are known not to."""
         trainer = self.trainer
@@ -141,7 +141,7 @@ class Recording:
             gradient_order=self._gradient_order,
             problems=self._problems_at(point, hook),
             ranks=self._exchange.gather(
-                None if is_alone else c10d.default_store(), name, packed, on_progress
+                None if is_alone else c10d.default_store(), name, packed, _may_others_come
             ),
         ).add_to(checkpoint)
 
@@ -230,6 +230,14 @@ class _NotYet:
 
     def __iter__(self) -> Any:
         return iter(())
+
+
+def _may_others_come() -> bool:
+    """While rank 0 waits for their states, which is no stall."""
+    if (monitor := session.current().monitor) is None:
+        return True
+    monitor.note_progress()
+    return not monitor.is_awaited()
 
 
 def _pack(state: dict[str, Any], own_states: list[Any]) -> torch.Tensor:

@@ -17,6 +17,7 @@ from lightning_distinit.compat import lightning_hooks, lightning_loops, lightnin
 from lightning_distinit.gpu import l2
 from lightning_distinit.gpu.l2_trial import Trial
 from lightning_distinit.integrations import packages
+from lightning_distinit.integrations.trainer_progress import TrainerProgress
 from lightning_distinit.integrations.trainer_recording import Recording
 from lightning_distinit.integrations.trainer_requeue import TrainerRequeue
 from lightning_distinit.integrations.trainer_resumption import Resumption
@@ -50,11 +51,13 @@ class TrainerRun(Run):
         self._trained_weights: int | None = None
         """Their fingerprint, during a fit's validation."""
         self._deferred_stop: StopAt | None = None
+        self._progress = TrainerProgress(trainer)
         self.config = RunConfig(
             stall_timeout=options.stall_timeout,
             stop_signals={int(signal.SIGTERM): SIGTERM},
             checkpoint=options.preemption_checkpoint if self._is_fit else None,
             flush=self._flush_loggers,
+            loop_state=self._progress.loop_state,
         )
         self.requeue = TrainerRequeue(self, trainer)
         if options.failure_guard and not self.is_nested:
@@ -100,6 +103,7 @@ class TrainerRun(Run):
         if self._is_fit:
             lightning_restart.around_validation(self.undo, self.trainer, self._validate)
         self.begin(self.config, monitor)
+        self._progress.follow(None if self.is_nested else monitor)
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any], *, weights_only: bool | None) -> None:
         """Only the checkpoint that the run starts from counts: callbacks may load others."""
@@ -127,6 +131,7 @@ class TrainerRun(Run):
 
     def on_train_batch_start(self, index: int) -> None:
         self.note_progress()
+        self._progress.on_train_batch_start(index)
         if index == 0 and self.monitor:
             self.monitor.scan_children()
         if (trial := self._l2_trial) is None:
@@ -141,6 +146,7 @@ class TrainerRun(Run):
             self._l2_trial = None
 
     def on_evaluation_start(self) -> None:
+        self._progress.on_evaluation_start(self._evaluation_batches())
         if self._l2_trial:
             self._l2_trial.interrupt()
         if not (self._is_fit and self.trainer.validating and lightning_loops.is_accumulating(self.trainer)):
@@ -149,6 +155,7 @@ class TrainerRun(Run):
             self.monitor.scan_children()
 
     def on_evaluation_batch(self) -> None:
+        self._progress.on_evaluation_batch()
         self._stop_if(self.pass_evaluation_batch())
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any], path: str | Path) -> None:
@@ -159,7 +166,6 @@ class TrainerRun(Run):
                 path,
                 should_stop=self.has_stopped and self.trainer.should_stop,
                 is_alone=not self.may_use_collectives(),
-                on_progress=self.note_progress,
             )
 
     def _run_fit_loop(self, original: Callable[[], None]) -> None:
@@ -200,6 +206,7 @@ class TrainerRun(Run):
         return trainer.strategy.reduce_boolean_decision(is_waiting, all=False)
 
     def _after_epoch(self) -> None:
+        self._progress.on_train_epoch_end()
         self._stop_if(self.pass_boundary())
 
     def _evaluation_batches(self) -> int:

@@ -24,6 +24,7 @@ from lightning_distinit.compat.exit_status import ExitReporter
 from lightning_distinit.monitor import introspection
 from lightning_distinit.monitor.connection import Connection
 from lightning_distinit.monitor.messages import (
+    Awaited,
     CoordinatorLost,
     Detach,
     EndingItself,
@@ -32,7 +33,11 @@ from lightning_distinit.monitor.messages import (
     Exiting,
     Failed,
     Heartbeat,
+    Idle,
+    Inspect,
+    Interrupted,
     Leaving,
+    Listening,
     Message,
     Raised,
     RaiseVerdict,
@@ -44,8 +49,12 @@ from lightning_distinit.monitor.messages import (
     SendHeartbeats,
     SignalReceived,
     StopAt,
+    Waiting,
 )
+from lightning_distinit.monitor.rank_inspector import RankInspector
 from lightning_distinit.monitor.rank_monitor import DUMP_STACKS
+from lightning_distinit.monitor.snapshot import LoopState
+from lightning_distinit.monitor.step_timer import StepTimer
 from lightning_distinit.monitor.stop_agreement import StopAgreement
 
 _log = logging.getLogger("lightning_distinit")
@@ -61,6 +70,7 @@ class RankSockets:
     """The monitor's. The rank holds it too, so that a dead monitor doesn't look like a dead rank."""
     opened: ExitStack
     """Closes them all."""
+    step: memoryview
     status: socket.socket
     signals: socket.socket
     crash: socket.socket
@@ -74,6 +84,8 @@ class RunCallbacks:
     """A signal has arrived, which the main thread may not have handled yet."""
     flush: Callable[[], None] = lambda: None
     """The job has failed because of another rank, and there is little time."""
+    loop_state: Callable[[], LoopState] = LoopState
+    """The job may be stuck."""
 
 
 class _Phase(enum.Enum):
@@ -104,11 +116,19 @@ class MonitorClient:
         self._failure: Future[EndJob] = Future()
         self._raised_together: dict[int, Future[bool]] = {}  # By run.
         self._is_any_rank_exiting = self._sends_heartbeats = self._is_detached = False
+        self._inspector = RankInspector(world_size)
+        self._is_waiting = self._is_idle = False
+        self._awaited_at: int | None = None  # This rank's count of collectives when it heard ``Awaited``.
 
+        self.step = sockets.step
+        """``step[0]`` is the step that messages name. Optimizers raise it, and a front end may set it."""
+        self.timer = StepTimer(self._undo, self.step, self.send)
         self.exit_reporter = ExitReporter(self._undo, sockets.status)
         if not faulthandler.is_enabled():
-            faulthandler.enable(sockets.crash.fileno(), all_threads=False)
+            faulthandler.enable(sockets.crash.fileno(), all_threads=True)
             self._undo.callback(faulthandler.disable)
+        faulthandler.register(DUMP_STACKS, sockets.crash.fileno(), all_threads=True)
+        self._undo.callback(faulthandler.unregister, DUMP_STACKS)
         self.hook_uncaught_exceptions()
         atexit.register(self._at_exit)
         self._undo.callback(atexit.unregister, self._at_exit)
@@ -117,9 +137,9 @@ class MonitorClient:
     def begin_run(self, run: RunStarted, callbacks: RunCallbacks) -> None:
         self._phase, self._run, self._callbacks = _Phase.RUNNING, run, callbacks
         self._sends_heartbeats = bool(run.stall_timeout)
-        if run.stall_timeout:
-            faulthandler.register(DUMP_STACKS, 2, all_threads=True)
-            self._undo.callback(faulthandler.unregister, DUMP_STACKS)
+        self._inspector.loop_state, self._awaited_at = callbacks.loop_state, None
+        self.timer.end_run()  # A script's steps before its first run are timed too.
+        self.timer.begin_run(run.run)
         self.send(run)
 
     def end_run(self) -> None:
@@ -127,6 +147,7 @@ class MonitorClient:
         if self._phase in (_Phase.RUNNING, _Phase.HANDLING):
             self._phase = _Phase.IDLE if self._phase is _Phase.RUNNING else _Phase.RAISED
             self._collectives_in_runs = c10d.collective_count()
+            self.timer.end_run()
             self.send(RunEnded())
 
     def note_progress(self) -> None:
@@ -140,10 +161,24 @@ class MonitorClient:
     def scan_children(self) -> None:
         self.send(ScanChildren())
 
+    def is_awaited(self) -> bool:
+        """On rank 0: whether all others have exited, or wait in a collective that it has not begun."""
+        return c10d.collective_count() == self._awaited_at
+
+    @contextmanager
+    def joining(self) -> Iterator[None]:
+        """Surrounds a rendezvous that needs every rank of this job."""
+        self._inspector.is_joining = True
+        try:
+            yield
+        finally:
+            self._inspector.is_joining = False
+
     @contextmanager
     def saving(self) -> Iterator[None]:
         """Meanwhile the job doesn't count as stalled, and a failure leaves this rank time to finish."""
         self._block_if_job_failed()
+        self.timer.skip_step()
         self._saves += 1
         self._report_saving()
         try:
@@ -174,9 +209,13 @@ class MonitorClient:
     def wait_for_cause(self, error: BaseException) -> None:
         """If another rank's end has caused the error, this doesn't return."""
         if introspection.is_broken_collective(error) and self.has_coordinator and self.world_size > 1:
-            wait([self._failure], deadlines.CAUSE)
-            if self._is_any_rank_exiting:
-                wait([self._failure], deadlines.CAUSE_OF_EXIT - deadlines.CAUSE)
+            self._inspector.broken_by = error
+            try:
+                wait([self._failure], deadlines.CAUSE)
+                if self._is_any_rank_exiting:
+                    wait([self._failure], deadlines.CAUSE_OF_EXIT - deadlines.CAUSE)
+            finally:
+                self._inspector.broken_by = None
             if self._failure.done():
                 self._block()
 
@@ -224,7 +263,9 @@ class MonitorClient:
             return
         self.wait_for_cause(error)
         self._phase, cause = _Phase.EXITING, f"raised {introspection.describe(error)}"
-        self.send(Failed(cause))
+        if isinstance(error, KeyboardInterrupt):
+            self.send(Interrupted())
+        self.send(Failed(cause, stack=introspection.traceback_of(error)))
         first = self._failure.result() if wait([self._failure], deadlines.CAUSE).done else None
         # The same error is shown once: by the first rank that has it, unless its monitor has done so.
         if first is None or first.cause != cause or (first.rank == self.rank and not first.traceback):
@@ -233,6 +274,9 @@ class MonitorClient:
     def _at_exit(self) -> None:
         if not self._is_detached:
             self._phase = _Phase.EXITING
+            self.timer.end_run()
+            if not self._failure.done():
+                _quietly(lambda: self.send(self._inspector.last_snapshot()))
             self.send(Exiting())
 
     # The rest runs in the client's thread.
@@ -241,12 +285,14 @@ class MonitorClient:
         control, readable = self._sockets.control, select.poll()
         readable.register(control, select.POLLIN)
         timer = introspection.WaitTimer()
+        self.send(Listening(threading.get_native_id()))
         while not self._is_detached:
             messages = control.receive() if readable.poll(_SECONDS_BETWEEN_HEARTBEATS * 1000) else []
             if messages is None and not self._is_detached:
                 self._sockets.coordinator.send(Exited(0))
                 self._go_on_alone("The guard's monitor process has died")
                 return
+            _quietly(self._report_waits)
             for message in messages or ():
                 self._handle(message)
             if self._sends_heartbeats:
@@ -254,10 +300,25 @@ class MonitorClient:
                 self.send(Heartbeat(c10d.collective_count(), self._progress, *facts))
             control.flush()
 
+    def _report_waits(self) -> None:
+        collectives = c10d.collective_count()
+        is_waiting = self._inspector.is_waiting((collectives, self._progress, self.step[0]))
+        is_in_steps = self._phase is _Phase.RUNNING and self._run.has_steps
+        is_idle = is_in_steps and self._inspector.still_for >= deadlines.IDLE
+        if is_waiting != self._is_waiting:
+            self.send(Waiting(is_waiting, collectives))
+        if is_idle != self._is_idle:
+            self.send(Idle(is_idle))
+        self._is_waiting, self._is_idle = is_waiting, is_idle
+
     def _handle(self, message: Message) -> None:
         match message:
             case EndJob():
                 self._end_process(message)
+            case Inspect(number):
+                _quietly(lambda: self.send(self._inspector.snapshot(number, is_saving=bool(self._saves))))
+            case Awaited(collectives):
+                self._awaited_at = own if (own := c10d.collective_count()) < collectives else None
             case ReportPosition():
                 self._sends_heartbeats = True
                 self.send(self.agreement.report_position())

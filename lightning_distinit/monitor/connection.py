@@ -7,7 +7,8 @@ from collections import deque
 from contextlib import suppress
 
 from lightning_distinit import deadlines
-from lightning_distinit.monitor.messages import Message, decode, encode
+from lightning_distinit.monitor.messages import Message
+from lightning_distinit.monitor.wire import decode, encode
 
 #: In Linux's tcp_info, the milliseconds since data and since an acknowledgement last came.
 _LAST_RECEIVED = struct.Struct("52xII")
@@ -36,7 +37,10 @@ class Connection:
 
     def send(self, message: Message) -> bool:
         """Safe in any thread, and in a signal handler. Returns whether everything has been sent."""
-        self._unsent.append(encode(message))
+        return self.send_line(encode(message))
+
+    def send_line(self, line: bytes) -> bool:
+        self._unsent.append(line)
         return self.flush()
 
     def flush(self) -> bool:

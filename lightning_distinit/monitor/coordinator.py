@@ -9,19 +9,27 @@ from contextlib import suppress
 from lightning_distinit.monitor import policies
 from lightning_distinit.monitor.connection import Connection, keep_alive
 from lightning_distinit.monitor.messages import (
+    Awaited,
+    EndJob,
     ExitAllowed,
     Failed,
     Heartbeat,
     Hello,
+    JobFinished,
     Message,
     Notice,
     Ready,
     Silent,
 )
+from lightning_distinit.monitor.outcome import OutcomeFile
 from lightning_distinit.monitor.state import JobState
+from lightning_distinit.monitor.wire import encode
 
 _TICK = 0.2
 _SECONDS_BETWEEN_SILENCE_CHECKS = 2.0
+_SECONDS_BETWEEN_OUTCOMES = 30.0
+#: The policies look at every rank, so in a large job they must not run after every message.
+_SHARE_FOR_POLICIES = 0.05
 _SECONDS_TO_JOIN = 60.0
 _LONGEST_HELLO = 1024
 _SPARE_CONNECTIONS = 64
@@ -39,7 +47,8 @@ class Coordinator:
         self._connection_of: dict[int, Connection] = {}
         self._joined: set[int] = set()
         self._backlogged: set[Connection] = set()
-        self._checked_at = 0.0
+        self._checked_at = self._written_at = 0.0
+        self._outcome, self._written_for = OutcomeFile(), self._job.report_to
 
     def serve(self) -> None:
         """Returns when every rank that has joined is gone."""
@@ -47,22 +56,40 @@ class Coordinator:
             resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
         self._listener.setblocking(False)
         self._selector.register(self._listener, selectors.EVENT_READ)
-        ticked = time.monotonic()
+        ticked, next_decision, has_news = time.monotonic(), 0.0, False
         while self._is_needed():
-            has_news = False
-            for key, _ in self._selector.select(_TICK):
+            timeout = min(_TICK, max(0.0, next_decision - time.monotonic())) if has_news else _TICK
+            for key, _ in self._selector.select(timeout):
                 if not isinstance(key.fileobj, Connection):
                     self._accept()
                 elif key.fileobj.fileno() >= 0:
                     has_news |= self._read(key.fileobj)
-            if is_tick := (elapsed := time.monotonic() - ticked) >= _TICK:
-                ticked += elapsed
+            if (elapsed := time.monotonic() - ticked) >= _TICK:
+                ticked, has_news = ticked + elapsed, True
                 self._job.advance(min(elapsed, 1.0))  # Time spent suspended doesn't count.
                 self._backlogged = {connection for connection in self._backlogged if not connection.flush()}
                 self._check_silence()
-            if has_news or is_tick:
-                for command in policies.decide(self._job):
-                    self._deliver(command)
+            if has_news and (time.monotonic() >= next_decision or not self._rank_of):
+                has_news, next_decision = False, time.monotonic() + self._decide()
+        self._outcome.write(self._job)
+
+    def _decide(self) -> float:
+        """Returns the seconds that should pass before the next call."""
+        began = time.thread_time()
+        commands = list(policies.decide(self._job))
+        pause = 0.0 if commands else min(1.0, (time.thread_time() - began) / _SHARE_FOR_POLICIES)
+        # The file comes first: once a rank has heard of the end, a scheduler may kill this process.
+        is_due = self._job.now - self._written_at > _SECONDS_BETWEEN_OUTCOMES
+        has_changed = any(isinstance(command, EndJob | JobFinished | Notice) for command in commands)
+        if is_due or has_changed or self._written_for is not self._job.report_to:
+            self._written_at, self._written_for = self._job.now, self._job.report_to
+            self._outcome.write(self._job)
+        if (problem := self._outcome.problem) and problem not in self._job.said:
+            commands.insert(0, Notice(self._job.speaker, problem, problem))
+            self._job.record(commands[0])
+        for command in commands:
+            self._deliver(command)
+        return pause
 
     def _is_needed(self) -> bool:
         if 0 not in self._joined and self._job.now < _SECONDS_TO_JOIN:
@@ -119,7 +146,7 @@ class Coordinator:
         self._joined.add(hello.rank)
         self._job.join(hello.rank, hello.host)
         for message in filter(None, (Ready(), self._job.failure)):
-            self._send(hello.rank, message)
+            self._send(hello.rank, encode(message))
         return True
 
     def _drop(self, connection: Connection) -> None:
@@ -131,14 +158,17 @@ class Coordinator:
 
     def _deliver(self, command: Message) -> None:
         if isinstance(command, Notice) or (isinstance(command, ExitAllowed) and command.rank != 0):
-            self._send(command.rank, command)
-            return
-        # Rank 0 comes last: once it has heard, it may exit and have its node cleared, this process included.
-        for rank in sorted(self._connection_of, reverse=True):
-            self._send(rank, command)
+            ranks = [command.rank]
+        elif isinstance(command, Awaited):
+            ranks = [0]
+        else:  # Rank 0 is last: once it has heard, it may exit and have its node cleared of this process.
+            ranks = sorted(self._connection_of, reverse=True)
+        line = encode(command)
+        for rank in ranks:
+            self._send(rank, line)
 
-    def _send(self, rank: int, message: Message) -> None:
-        if (connection := self._connection_of.get(rank)) and not connection.send(message):
+    def _send(self, rank: int, line: bytes) -> None:
+        if (connection := self._connection_of.get(rank)) and not connection.send_line(line):
             self._backlogged.add(connection)
 
 

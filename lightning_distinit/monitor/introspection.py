@@ -96,6 +96,11 @@ def is_in_collective() -> bool:
     return frame is not None and frame.f_globals.get("__name__") == dist.distributed_c10d.__name__
 
 
+def is_in_backward() -> bool:
+    frame = interpreter.main_thread_frame()
+    return frame is not None and str(frame.f_globals.get("__name__")).startswith("torch.autograd")
+
+
 def is_group_asynchronous() -> bool:
     """Whether the default group is NCCL's. A rank then waits for a collective in some later call."""
     with suppress(ValueError, RuntimeError, AttributeError):

@@ -1,18 +1,15 @@
-"""The messages between a rank, its monitor and the coordinator, and their form as lines of JSON.
+"""The messages between a rank, its monitor and the coordinator. ``wire.py`` turns them into bytes."""
 
-Nothing that is read is ever unpickled or run. A line is checked against its class's annotations on arrival.
-"""
+from dataclasses import dataclass, field
 
-import json
-from dataclasses import dataclass, fields
-from typing import Any, get_origin
+from lightning_distinit.monitor.snapshot import Collective, LoopState, Site
 
 STOPPED_STATUS = 143
 
 
 @dataclass(frozen=True)
 class Message:
-    """The base of all messages. A field may be a number, a boolean, a string or a tuple of integers."""
+    """The base of all messages. A field may be a number, a boolean, a string, a dataclass or a tuple."""
 
 
 # From a rank to the coordinator. The rank's monitor forwards them, and sends some in the rank's name.
@@ -61,6 +58,72 @@ class Heartbeat(Message):
 
 
 @dataclass(frozen=True)
+class AtStep(Message):
+    """The rank's monitor says this ahead of any message that may be reported with a step."""
+
+    step: int
+
+
+@dataclass(frozen=True)
+class Waiting(Message):
+    """The rank has been held by a collective for a while, or goes on again."""
+
+    is_waiting: bool
+    collectives: int = 0
+
+
+@dataclass(frozen=True)
+class Idle(Message):
+    """The rank has made no progress in its run for a while, for whatever reason, or does so again."""
+
+    is_idle: bool
+
+
+@dataclass(frozen=True)
+class Snapshot(Message):
+    """The answer to ``Inspect``, or with the number 0, the last word of a rank that exits or is aborted."""
+
+    inspection: int
+    state: str
+    operation: str = ""
+    """The collective that holds the rank, in any group."""
+    site: Site = field(default_factory=Site)
+    stack: str = ""
+    """The main thread's."""
+    metric: str = ""
+    collectives: tuple[Collective, ...] = ()
+    loop: LoopState = field(default_factory=LoopState)
+    is_in_debugger: bool = False
+
+
+@dataclass(frozen=True)
+class Interrupted(Message):
+    """Ctrl-C or a fatal signal has reached the rank, so it may not answer any more."""
+
+
+@dataclass(frozen=True)
+class StepTimes(Message):
+    """One round of timed steps. Each tuple has a window's mean, in microseconds a step."""
+
+    run: int
+    round: int
+    seconds: float
+    """The length of the whole round."""
+    data: tuple[int, ...]
+    computing: tuple[int, ...]
+    waiting: tuple[int, ...]
+    is_last: bool = False
+
+
+@dataclass(frozen=True)
+class ReportTo(Message):
+    """From rank 0: the ``report_file``, and the launch and placement as JSON."""
+
+    path: str
+    start: str
+
+
+@dataclass(frozen=True)
 class Saving(Message):
     """The rank begins or ends the writing of a checkpoint."""
 
@@ -82,6 +145,7 @@ class Failed(Message):
 
     cause: str
     status: int = 1
+    stack: str = ""
 
 
 @dataclass(frozen=True)
@@ -142,24 +206,50 @@ class Ready(Message):
 
 @dataclass(frozen=True)
 class EndJob(Message):
-    """The job has failed because of ``rank``. Every process ends."""
+    """The job has failed because of ``rank``, or with -1, of no single rank. Every process ends."""
 
     rank: int
     host: str
     cause: str
     status: int = 1
     traceback: str = ""
-    stacks: tuple[int, ...] = ()
-    """The ranks that print their Python stacks, in this order."""
+    step: int = -1
+    told_by: int = -1
+    """The rank whose monitor has already printed this, with a report."""
+
+    @property
+    def summary(self) -> str:
+        text = f"rank {self.rank} on {self.host} {self.cause}" if self.rank >= 0 else self.cause
+        return f"{text} (step {self.step})" if self.step >= 0 else text
 
 
 @dataclass(frozen=True)
 class Notice(Message):
-    """A line for the monitor of ``rank`` to print. Each ``topic`` is said once."""
+    """A text for the monitor of ``rank`` to print. Each ``topic`` is said once."""
 
     rank: int
     text: str
     topic: str
+    details: str = ""
+    """For the ``report_file``, as JSON."""
+
+
+@dataclass(frozen=True)
+class Inspect(Message):
+    """Asks every rank for a ``Snapshot``. A rank's monitor answers if the rank can't."""
+
+    number: int
+    is_thorough: bool = False
+    """Whether the monitor should then get the stack from faulthandler."""
+    is_final: bool = False
+    """Whether the job is about to end, so that a rank which is stopped may be woken for that."""
+
+
+@dataclass(frozen=True)
+class Awaited(Message):
+    """For rank 0: every other rank has exited, or waits and has begun at least this many collectives."""
+
+    collectives: int
 
 
 @dataclass(frozen=True)
@@ -202,7 +292,35 @@ class JobFinished(Message):
     """All ranks have exited in order, except any that can't be reached."""
 
 
+# From a policy to the job's state alone.
+
+
+@dataclass(frozen=True)
+class Noted(Message):
+    """The ``topic`` has been dealt with, and there is nothing to say."""
+
+    topic: str
+
+
+@dataclass(frozen=True)
+class Verdict(Message):
+    """The job will end, once the ranks have said where they are."""
+
+    end: EndJob
+    is_inspected: bool = False
+    """Whether they have just done so."""
+    blames_odd_rank: bool = False
+    """Whether their answers may show that another rank is the cause."""
+
+
 # Between a rank and its own monitor.
+
+
+@dataclass(frozen=True)
+class Listening(Message):
+    """The kernel's id of the thread that reads the monitor's messages."""
+
+    thread: int
 
 
 @dataclass(frozen=True)
@@ -244,28 +362,3 @@ class CoordinatorLost(Message):
     """The job goes on without a coordinator."""
 
     warning: str = ""
-
-
-_CLASSES = {kind.__name__: kind for kind in Message.__subclasses__()}
-
-
-def encode(message: Message) -> bytes:
-    return json.dumps({"type": type(message).__name__, **vars(message)}).encode() + b"\n"
-
-
-def decode(line: bytes) -> Message | None:
-    """``None`` unless the line is a known message, with every field present and of its type."""
-    try:
-        values = json.loads(line)
-        kind = _CLASSES[values.pop("type")]
-        return kind(**{field.name: _checked(values[field.name], field.type) for field in fields(kind)})
-    except (ValueError, TypeError, KeyError, AttributeError, RecursionError):
-        return None
-
-
-def _checked(value: Any, annotation: Any) -> Any:
-    if get_origin(annotation) is tuple:
-        return tuple(_checked(item, int) for item in _checked(value, list))
-    if type(value) is not annotation and not (annotation is float and type(value) is int):
-        raise TypeError(value)
-    return value

@@ -2,6 +2,7 @@
 
 import fcntl
 import os
+import re
 import signal
 import struct
 import time
@@ -70,6 +71,18 @@ class ProcessTree:
         if _started(self._pid) == self._started:
             with suppress(OSError):
                 os.kill(self._pid, number)
+
+    def signal_thread(self, thread: int, number: int) -> bool:
+        """Linux gives a signal to the thread whose id it was sent to, if that thread doesn't block it.
+
+        Returns whether it was sent. It isn't unless the rank has a handler, without which it would die.
+        """
+        caught = re.search(r"SigCgt:\s*(\w+)", _read(f"/proc/{self._pid}/task/{thread}/status"))
+        if caught and int(caught[1], 16) >> (number - 1) & 1 and self.is_alive():
+            with suppress(OSError):
+                os.kill(thread, number)
+                return True
+        return False
 
     def wait_status(self) -> int | None:
         """How the rank ended. Only its parent is sure to learn that, and we are not its parent."""

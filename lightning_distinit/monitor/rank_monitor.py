@@ -1,7 +1,5 @@
 """The process beside each rank. It reports for a rank that can't, and ends a rank that won't end itself."""
 
-import os
-import re
 import selectors
 import signal
 import socket
@@ -9,11 +7,15 @@ import struct
 import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from functools import partial
+from pathlib import Path
 
 from lightning_distinit import console, deadlines
-from lightning_distinit.monitor import policies
+from lightning_distinit.monitor import policies, rank_proxy, snapshot
 from lightning_distinit.monitor.connection import Connection
+from lightning_distinit.monitor.memory import MemoryWatch
 from lightning_distinit.monitor.messages import (
+    AtStep,
     CoordinatorLost,
     CtrlCHandled,
     Detach,
@@ -23,8 +25,12 @@ from lightning_distinit.monitor.messages import (
     Exited,
     Exiting,
     Failed,
+    Heartbeat,
+    Inspect,
+    Interrupted,
     JobFinished,
     Leaving,
+    Listening,
     Message,
     Notice,
     Ready,
@@ -32,17 +38,22 @@ from lightning_distinit.monitor.messages import (
     ScanChildren,
     SignalReceived,
     Silent,
+    Snapshot,
     StopReached,
     Suspended,
 )
 from lightning_distinit.monitor.policies import network
 from lightning_distinit.monitor.process_tree import ProcessTree
-from lightning_distinit.monitor.state import JobState
+from lightning_distinit.monitor.state import JobState, heartbeat_lag
+from lightning_distinit.monitor.step_counter import map_step
 
-#: The signal on which a rank prints its Python stacks.
+#: The signal on which faulthandler writes the rank's stacks to its crash socket.
 DUMP_STACKS = signal.SIGRTMAX - 3 if hasattr(signal, "SIGRTMAX") else 0
 _SECONDS_FOR_COORDINATOR = 3.0
+_SECONDS_TO_DUMP = 0.3
 _TICK = 1.0
+#: In a larger job, a line from every rank would push a report off the screen.
+_MOST_RANKS_THAT_REPEAT = 16
 
 
 class RankMonitor:
@@ -58,6 +69,8 @@ class RankMonitor:
         children: Sequence[int],
         coordinator_host: str,
         is_interactive: bool,
+        world_size: int,
+        step_file: int,
     ) -> None:
         self._number, self._host, self._coordinator_host = rank, host, coordinator_host
         self._rank, self._coordinator = Connection(sockets["control"]), Connection(sockets["coordinator"])
@@ -76,6 +89,9 @@ class RankMonitor:
         self._failure: EndJob | None = None
         self._exit_status: int | None = None
         self._crash_report = ""
+        self._world_size, self._step, self._listener = world_size, map_step(step_file), 0
+        self._memory = MemoryWatch(Path(f"/proc/{pid}"))
+        self._held_heartbeat: Heartbeat | None = None
         self._has_children = bool(children)
         self._has_coordinator, self._has_rank_0_left = True, False
         self._is_rank_gone = self._is_rank_finishing = self._was_told_to_stop = self._is_done = False
@@ -121,11 +137,35 @@ class RankMonitor:
         elif not self._failure:
             if self._tree.is_suspended() != self._own.is_suspended:
                 self._report(Suspended(not self._own.is_suspended))
+            self._memory.sample()
             self._watch_link()
 
     def _report(self, message: Message) -> None:
         self._job.receive(self._number, message)
+        if not isinstance(message, Heartbeat):
+            self._send(message)
+            return
+        self._held_heartbeat = message
+        if "heartbeat" not in self._timers:
+            self._pass_heartbeat_on()
+
+    def _pass_heartbeat_on(self) -> None:
+        if heartbeat := self._held_heartbeat:
+            self._held_heartbeat = None
+            self._coordinator.send(heartbeat)
+            if lag := heartbeat_lag(self._world_size):
+                self._after(lag, "heartbeat", self._pass_heartbeat_on)
+
+    def _send(self, message: Message) -> None:
+        """To the coordinator, after what has happened before it."""
+        self._pass_heartbeat_on()
+        self._send_step()
         self._coordinator.send(message)
+
+    def _send_step(self) -> None:
+        if self._own.step != self._step[0]:
+            self._own.step = self._step[0]
+            self._coordinator.send(AtStep(self._own.step))
 
     def _watch_link(self) -> None:
         if self._number == 0 or (self._has_rank_0_left and self._exit_status is None):
@@ -155,9 +195,14 @@ class RankMonitor:
                     self._after(seconds + 1, "kill", self._kill)
                 case Detach():
                     self._is_done = True
+                case Listening(thread):
+                    self._listener = thread
+                case Snapshot(inspection) if inspection:
+                    if self._timers.pop(f"inspect {inspection}", None):  # Or we have answered already.
+                        self._send(message)
                 case Failed(cause) if not self._has_coordinator:
                     self._is_rank_finishing = True
-                    self._fail(EndJob(self._number, self._host, cause))
+                    self._fail(self._own_failure(cause))
                 case _:
                     self._is_rank_finishing |= isinstance(message, Failed | Exiting | StopReached)
                     self._report(message)
@@ -183,6 +228,11 @@ class RankMonitor:
                 self._fail(command)
             case Notice(text=text):
                 console.say(self._number, text)
+            case Inspect(number):
+                self._rank.send(command)
+                self._after(
+                    deadlines.ANSWER_IN_PERSON, f"inspect {number}", partial(self._answer_for_rank, command)
+                )
             case ExitAllowed(rank):
                 self._has_rank_0_left |= rank == 0
                 if rank == self._number and not self._waits_for_children():
@@ -192,6 +242,31 @@ class RankMonitor:
             case _:
                 self._was_told_to_stop |= isinstance(command, ReportPosition)
                 self._rank.send(command)
+
+    def _answer_for_rank(self, inspect: Inspect) -> None:
+        """Only faulthandler can still read its stack. The signal for that goes to our own thread in the rank,
+        so that it cuts short no system call of the user's."""
+        if self._is_rank_gone or self._exit_status is not None or self._is_rank_finishing:
+            self._send(Snapshot(inspect.number, snapshot.EXITED if self._is_rank_gone else snapshot.EXITING))
+            return
+        is_stopped = self._tree.is_suspended()
+        state = snapshot.STOPPED if is_stopped else snapshot.HOLDING_GIL
+
+        def answer() -> None:
+            self._read_crash()
+            self._send(rank_proxy.snapshot_from_dump(inspect.number, state, self._crash_report[start:]))
+
+        start = len(self._crash_report)
+        wants_stack = inspect.is_final if is_stopped else inspect.is_thorough
+        if not (wants_stack and self._listener and self._tree.signal_thread(self._listener, DUMP_STACKS)):
+            answer()
+            return
+        if is_stopped:
+            self._tree.signal_rank(signal.SIGCONT)
+        self._after(_SECONDS_TO_DUMP, "dump", answer)
+
+    def _own_failure(self, cause: str) -> EndJob:
+        return EndJob(self._number, self._host, cause, step=self._step[0])
 
     def _on_coordinator_gone(self) -> None:
         try:  # Rank 0 holds the coordinator's port too, so it is alive unless that is closed.
@@ -216,7 +291,7 @@ class RankMonitor:
         if self._failure or not self._has_coordinator:
             self._release()
             return
-        self._coordinator.send(Exited(self._exit_status))
+        self._send(Exited(self._exit_status))
         if not self._waits_for_children():
             self._after(_SECONDS_FOR_COORDINATOR, "release", self._release)
 
@@ -246,14 +321,19 @@ class RankMonitor:
         self._read_crash()
         if status == 0 or self._tree.is_alive():  # If it lives, it has become another program.
             self._exit_status = 0
-            self._coordinator.send(Exited(0))
+            self._send(Exited(0))
             self._after(_SECONDS_FOR_COORDINATOR if self._has_coordinator else 0, "release", self._release)
             return
         # A scheduler's SIGTERM to the whole job stays pending here, as we block all signals.
         was_told = self._was_told_to_stop or signal.SIGTERM in signal.sigpending()
-        failure = EndJob(self._number, self._host, _manner_of_death(status, self._crash_report, was_told))
-        self._coordinator.send(Failed(failure.cause))
-        self._after(1 if self._has_coordinator else 0, "fail", lambda: self._fail(failure))
+        failure = self._own_failure(
+            rank_proxy.manner_of_death(status, self._crash_report, was_told, self._memory)
+        )
+        last_word = rank_proxy.aborted_in_collective(self._crash_report)
+        self._send(last_word or Interrupted())
+        self._send(Failed(failure.cause, stack=rank_proxy.crash_summary(self._crash_report)))
+        patience = deadlines.ANSWER + heartbeat_lag(self._world_size) + 1 if last_word else 1
+        self._after(patience if self._has_coordinator else 0, "fail", lambda: self._fail(failure))
 
     def _read_signals(self) -> None:
         numbers = self._receive(self._signals)
@@ -263,8 +343,9 @@ class RankMonitor:
             self._rank.send(SignalReceived(number))
             self._was_told_to_stop |= number == signal.SIGTERM
             if number == signal.SIGINT and self._own.run.watches_ctrl_c:
+                self._send(Interrupted())
                 stuck = Failed("was interrupted (Ctrl-C) and did not respond", 128 + signal.SIGINT)
-                self._once_after(deadlines.CTRL_C, "ctrl-c", lambda: self._coordinator.send(stuck))  # noqa: B023
+                self._once_after(deadlines.CTRL_C, "ctrl-c", lambda: self._send(stuck))  # noqa: B023
 
     def _read_crash(self) -> None:
         while text := self._receive(self._crash):
@@ -277,16 +358,16 @@ class RankMonitor:
             return
         self._failure = failure
         self._tick()
-        report = self._crash_report + (failure.traceback if failure.rank == self._number else "")
-        cause = f"rank {failure.rank} on {failure.host} {failure.cause}"
-        console.write(f"{report}[rank {self._number}] lightning-distinit: ending the job: {cause}\n")
+        self._send_step()
+        if failure.told_by < 0 or (
+            failure.told_by != self._number and self._world_size <= _MOST_RANKS_THAT_REPEAT
+        ):
+            report = rank_proxy.crash_summary(self._crash_report) if failure.told_by < 0 else ""
+            report += failure.traceback if failure.rank == self._number else ""
+            console.write(
+                f"{report}[rank {self._number}] lightning-distinit: ending the job: {failure.summary}\n"
+            )
         self._tree.signal_rank(signal.SIGCONT)
-        if self._number in failure.stacks:
-            time.sleep(0.1 + 0.1 * failure.stacks.index(self._number))  # The ranks may share their output.
-            console.write(f"The Python stacks of rank {self._number}:\n")
-            time.sleep(0.02)
-            self._tree.signal_rank(DUMP_STACKS)
-            time.sleep(0.1)
         if self._is_rank_gone or self._exit_status is not None:
             self._release()
         elif self._is_interactive:  # The interpreter holds the user's work. Only its present call must end.
@@ -322,19 +403,3 @@ class RankMonitor:
             with suppress(OSError):
                 connection.send(bytes(len(data)))  # Let the child exit.
         return b""
-
-
-def _manner_of_death(status: int | None, crash_report: str, was_told_to_stop: bool) -> str:
-    crash = re.match(r"Fatal Python error: (.*)", crash_report)
-    if status is None and crash:
-        return f"crashed: {crash[1]}"
-    if was_told_to_stop and status in (None, signal.SIGKILL):
-        return "was killed (SIGKILL) after the job was told to stop"
-    if status is None:
-        return "died without a word: SIGKILL or another fatal signal"
-    if not os.WIFSIGNALED(status):
-        return f"exited with status {os.WEXITSTATUS(status)}"
-    number = os.WTERMSIG(status)
-    name = next((known.name for known in signal.Signals if known == number), f"signal {number}")
-    detail = "perhaps for lack of memory" if number == signal.SIGKILL else signal.strsignal(number)
-    return f"was killed by {name} ({detail})"

@@ -19,9 +19,11 @@ from lightning_distinit.launch.record import LOOPBACK
 from lightning_distinit.monitor.client import MonitorClient, RankSockets
 from lightning_distinit.monitor.connection import Connection, keep_alive
 from lightning_distinit.monitor.introspection import is_interactive
-from lightning_distinit.monitor.messages import Exited, Hello, Ready, decode
+from lightning_distinit.monitor.messages import Exited, Hello, Ready
 from lightning_distinit.monitor.process_tree import has_only_helpers
-from lightning_distinit.options import Options
+from lightning_distinit.monitor.step_counter import map_step, new_step_file
+from lightning_distinit.monitor.wire import decode
+from lightning_distinit.options import GUARDS_OPTIONS, Options
 from lightning_distinit.rendezvous.join import Exchange
 from lightning_distinit.session import Session
 
@@ -46,7 +48,7 @@ def start_monitors(
     if monitor and launch.world_size < monitor.world_size:  # This rank goes on alone for a while.
         return None
     # A lone rank has nobody to tell or to agree with.
-    is_wanted = options.failure_guard and (launch.world_size > 1 or options.stall_timeout is not None)
+    is_wanted = options.failure_guard and (launch.world_size > 1 or any(_options_in_use(options, 1)))
     is_ready = monitor is not None and monitor.has_coordinator and monitor.world_size == launch.world_size
     all_want, all_ready = exchange(
         [is_wanted, is_ready], lambda sent: [list(map(all, zip(*sent, strict=True)))] * len(sent)
@@ -62,9 +64,14 @@ def start_monitors(
     return None
 
 
+def _options_in_use(options: Options, world_size: int) -> list[str]:
+    """Those that are set and need monitors. A lone rank can save on a signal without."""
+    names = [name for name in GUARDS_OPTIONS if world_size > 1 or name != "preemption_checkpoint"]
+    return [name for name in names if getattr(options, name) is not None]
+
+
 def _notice(problem: str, options: Options, world_size: int) -> str:
-    needed = ("stall_timeout", "preemption_checkpoint") if world_size > 1 else ("stall_timeout",)
-    lost = "".join(f" {name} has no effect." for name in needed if getattr(options, name) is not None)
+    lost = "".join(f" {name} has no effect." for name in _options_in_use(options, world_size))
     if world_size > 1:
         lost += " Failures, signals and requeueing are handled as without this package."
     return f"The failure guard is off: {problem}.{lost} To do without it, pass failure_guard=False."
@@ -116,21 +123,26 @@ def _start_rank_monitor(
                 ours[name], theirs[name] = socket.socketpair()
                 opened.enter_context(ours[name]).settimeout(None)  # Whatever the user's default is.
                 monitors_ends.enter_context(theirs[name])
+            step_file = monitors_ends.enter_context(new_step_file()).fileno()
+            step = map_step(step_file)
             rank = {"rank": launch.rank, "host": socket.gethostname(), "pid": os.getpid()}
             _spawn(
                 "monitor",
                 theirs,
+                [step_file],
                 **rank,
                 children=list(children),
                 coordinator_host=endpoint["host"],
                 is_interactive=is_interactive(),
+                world_size=launch.world_size,
+                step_file=step_file,
             )
         _wait_until_ready(ours["control"])
     except OSError:
         coordinator.send(Exited(0))
         raise
     ours["signals"].setblocking(False)
-    return RankSockets(Connection(ours.pop("control")), coordinator, ExitStack(), **ours)
+    return RankSockets(Connection(ours.pop("control")), coordinator, ExitStack(), step, **ours)
 
 
 def _join_coordinator(launch: Launch, endpoint: dict[str, Any]) -> Connection:
@@ -161,11 +173,13 @@ def _wait_until_ready(connection: socket.socket) -> None:
         raise OSError("the helper process did not answer")
 
 
-def _spawn(role: str, sockets: dict[str, socket.socket], **settings: object) -> None:
+def _spawn(
+    role: str, sockets: dict[str, socket.socket], files: Sequence[int] = (), /, **settings: object
+) -> None:
     numbers = {name: connection.fileno() for name, connection in sockets.items()}
     problem = start_helper(
         [sys.executable, "-S", "-c", _BOOT, str(Path(__file__).parents[2])],
-        list(numbers.values()),
+        [*numbers.values(), *files],
         json.dumps({"role": role, "sockets": numbers, **settings}).encode(),
         has_stderr=role != "coordinator",  # The coordinator may outlive rank 0, and hold its pipe open.
     )

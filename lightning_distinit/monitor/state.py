@@ -1,37 +1,59 @@
 """What every rank has last reported, and what has been decided. It has no clock and no sockets."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
+from itertools import chain
 
 from lightning_distinit import deadlines
 from lightning_distinit.monitor.messages import (
+    AtStep,
     EndJob,
     ExitAllowed,
     Exited,
     Exiting,
     Failed,
     Heartbeat,
+    Idle,
+    Inspect,
+    Interrupted,
     JobFinished,
     Message,
+    Noted,
     Notice,
     Position,
     Raised,
     RaiseVerdict,
     ReportPosition,
+    ReportTo,
     RunEnded,
     RunStarted,
     Saving,
     SendHeartbeats,
     Silent,
+    Snapshot,
+    StepTimes,
     StopAt,
     StopReached,
     StopRequested,
     Suspended,
+    Verdict,
+    Waiting,
 )
+from lightning_distinit.monitor.snapshot import ABORTED
+from lightning_distinit.monitor.stragglers import StepStatistics
+
+_HEARTBEATS_A_SECOND = 2000
+_MOST_REPORTS = 16
+
+
+def heartbeat_lag(world_size: int) -> float:
+    """How long a monitor holds back heartbeats, so that a large job can't flood the coordinator."""
+    return world_size / _HEARTBEATS_A_SECOND if 4 * world_size > _HEARTBEATS_A_SECOND else 0.0
 
 
 @dataclass
 class RankState:
-    """One rank that has joined, and has not been allowed to exit. Times are those of ``JobState.now``."""
+    """One rank that has joined. Times are those of ``JobState.now``."""
 
     number: int
     host: str
@@ -49,6 +71,15 @@ class RankState:
     position: Position | None = None
     stopped_in: int | None = None
     """The run in which it reached the agreed stop."""
+    step: int = -1
+    snapshot: Snapshot | None = None
+    last_snapshot: Snapshot | None = None
+    """From its exit or its crash."""
+
+    @property
+    def is_aborted(self) -> bool:
+        """Whether the backend has aborted it in a collective."""
+        return self.last_snapshot is not None and self.last_snapshot.state == ABORTED
 
     @property
     def is_excused(self) -> bool:
@@ -65,6 +96,27 @@ class Stop:
     requested_at: float
     is_announced: bool = False
     point: tuple[int, ...] | None = None
+    reached_by: set[int] = field(default_factory=set)
+
+
+@dataclass(frozen=True)
+class Stall:
+    """The wait of the rank that has waited longest. It ends when that rank goes on."""
+
+    rank: int
+    since: float
+
+
+@dataclass
+class Inspection:
+    """The coordinator has asked the ranks where they are."""
+
+    number: int
+    began_at: float
+    is_thorough: bool
+    wait_changes: int
+    """The job's count of them at that time."""
+    unanswered: set[int]
 
 
 @dataclass
@@ -74,6 +126,8 @@ class JobState:
     world_size: int
     now: float = 0.0
     ranks: dict[int, RankState] = field(default_factory=dict)
+    """Those that have joined, and have not been allowed to exit."""
+    exited: dict[int, RankState] = field(default_factory=dict)
     moved_at: float = 0.0
     """When any rank last made progress, or had a reason to make none."""
     endings: dict[int, Exited | Failed] = field(default_factory=dict)
@@ -85,6 +139,24 @@ class JobState:
     next_stop: Stop | None = None
     """From a rank that has caught the present stop, while another has yet to reach it."""
 
+    waiting: dict[int, int] = field(default_factory=dict)
+    """The ranks that a collective holds, the earliest first, with how many collectives each has begun."""
+    wait_changes: int = 0
+    """How often a rank has begun or ended a wait, or exited."""
+    stall: Stall | None = None
+    ended_stall: Stall | None = None
+    """The latest that lasted long enough to be reported."""
+    idle: dict[int, float] = field(default_factory=dict)
+    """The ranks that have long made no progress, the earliest first, with the time at which each said so."""
+    is_interrupted: bool = False
+    report_to: ReportTo | None = None
+    step_times: StepStatistics = field(init=False)
+
+    inspection: Inspection | None = None
+    reports: list[Notice] = field(default_factory=list)
+    """The latest of those that have shown where the ranks are."""
+    verdict: Verdict | None = None
+    verdict_at: float = 0.0
     raised_together: dict[int, bool] = field(default_factory=dict)
     """The verdicts, by run."""
     said: set[str] = field(default_factory=set)
@@ -94,13 +166,34 @@ class JobState:
     is_finished: bool = False
     failure: EndJob | None = None
 
+    def __post_init__(self) -> None:
+        self.step_times = StepStatistics(self.world_size)
+
+    @property
+    def lag(self) -> float:
+        """How old a heartbeat may be."""
+        return heartbeat_lag(self.world_size)
+
+    @property
+    def speaker(self) -> int:
+        """The rank whose monitor prints for the whole job."""
+        return min((rank.number for rank in self.ranks.values() if rank.silent_since is None), default=0)
+
+    def all_ranks(self) -> Iterable[RankState]:
+        return chain(self.ranks.values(), self.exited.values())
+
+    def end(self, number: int, cause: str, status: int = 1, traceback: str = "") -> EndJob:
+        """The command that ends the job because of this rank."""
+        rank = self.ranks.get(number) or self.exited[number]
+        return EndJob(number, rank.host, cause, status, traceback, rank.step)
+
     def join(self, number: int, host: str) -> None:
         self.ranks[number] = RankState(number, host)
 
     def receive(self, number: int, message: Message) -> None:
         if (rank := self.ranks.get(number)) is None:
             return
-        if not isinstance(message, Silent | Suspended):
+        if not isinstance(message, Silent | Suspended | Snapshot | AtStep):
             rank.heard_at = self.now
         match message:
             case Silent(is_silent) if is_silent != (rank.silent_since is not None):
@@ -113,7 +206,7 @@ class JobState:
                 rank.is_suspended = is_suspended
             case RunStarted():
                 rank.run, rank.is_in_run, rank.exception, self.moved_at = message, True, None, self.now
-                self.has_asked_for_heartbeats = False
+                self.has_asked_for_heartbeats = self.is_interrupted = False
                 self._forget_caught_stop()
             case RunEnded():
                 rank.is_in_run, self.moved_at = False, self.now
@@ -121,6 +214,25 @@ class JobState:
                 if (collectives, progress) != (rank.heartbeat.collectives, rank.heartbeat.progress):
                     rank.moved_at = self.moved_at = self.now
                 rank.heartbeat = message
+            case AtStep(step):
+                rank.step = step
+            case Waiting(is_waiting, collectives):
+                self._set_waiting(number, collectives if is_waiting else None)
+            case Idle(True):
+                self.idle[number] = self.now
+            case Idle(False):
+                self.idle.pop(number, None)
+            case Snapshot(0):
+                rank.last_snapshot = message
+            case Snapshot(inspection) if self.inspection and inspection == self.inspection.number:
+                rank.snapshot = message
+                self._note_answer(number)
+            case Interrupted():
+                self.is_interrupted = True
+            case StepTimes():
+                self.step_times.add(number, message)
+            case ReportTo():
+                self.report_to = message
             case Saving(is_saving):
                 rank.is_saving = is_saving
             case Raised():
@@ -138,6 +250,7 @@ class JobState:
                 rank.position = message
             case StopReached() if self.stop:
                 rank.stopped_in = rank.run.run
+                self.stop.reached_by.add(number)
                 self._forget_caught_stop()
 
     def advance(self, seconds: float) -> None:
@@ -160,14 +273,25 @@ class JobState:
                 self.failure = command
             case RaiseVerdict(run, together):
                 self.raised_together[run] = together
-            case Notice(topic=topic):
+            case Notice(topic=topic) | Noted(topic=topic):
                 self.said.add(topic)
+                if isinstance(command, Notice) and command.details:
+                    self.reports = [*self.reports[1 - _MOST_REPORTS :], command]
+            case Inspect(number, is_thorough):
+                asked = {rank.number for rank in self.ranks.values() if not rank.is_aborted}
+                self.inspection = Inspection(number, self.now, is_thorough, self.wait_changes, asked)
+            case Verdict():
+                self.verdict, self.verdict_at = command, self.now
             case SendHeartbeats():
                 self.has_asked_for_heartbeats = True
             case Exiting():
                 self.has_announced_exit = True
             case ExitAllowed(number):
-                del self.ranks[number], self.endings[number]
+                self.exited[number] = self.ranks.pop(number)
+                del self.endings[number]
+                self.idle.pop(number, None)
+                self._set_waiting(number, None)
+                self._note_answer(number)
             case JobFinished():
                 self.is_finished = True
             case ReportPosition() if self.stop:
@@ -175,12 +299,29 @@ class JobState:
             case StopAt(point) if self.stop:
                 self.stop.point = point
 
+    def _set_waiting(self, number: int, collectives: int | None) -> None:
+        self.wait_changes += 1
+        if collectives is not None:
+            self.waiting[number] = collectives
+            self.stall = self.stall or Stall(number, self.now - deadlines.COLLECTIVE)
+        elif self.waiting.pop(number, None) is not None and self.stall and self.stall.rank == number:
+            if self.now - self.stall.since > deadlines.STALL_REPORT / 2:
+                self.ended_stall = self.stall
+            self.stall = Stall(next(reversed(self.waiting)), self.now) if self.waiting else None
+
+    def _note_answer(self, number: int) -> None:
+        if self.inspection:
+            self.inspection.unanswered.discard(number)
+
     def _forget_caught_stop(self) -> None:
         """If all ranks have stopped and one begins another run, the user has caught the stop."""
         ranks = self.ranks.values()
-        if self.stop is None or any(rank.stopped_in is None for rank in reversed(ranks)):
+        if self.stop is None or len(self.stop.reached_by) < len(ranks):
             return
-        if any(rank.run.run != rank.stopped_in for rank in ranks):
+        if (
+            any(rank.run.run != rank.stopped_in for rank in ranks)
+            and self.stop.reached_by >= self.ranks.keys()
+        ):
             self.stop, self.next_stop = self.next_stop, None
             for rank in ranks:
                 rank.position = rank.stopped_in = None

@@ -39,7 +39,7 @@ class RankStateExchange:
         self._missed: list[str] = []
 
     def gather(
-        self, store: dist.Store | None, name: str, own: torch.Tensor, on_progress: Callable[[], None]
+        self, store: dist.Store | None, name: str, own: torch.Tensor, keep_waiting: Callable[[], bool]
     ) -> list[torch.Tensor | None]:
         """Rank 0 gets the states that are offered under the same name. Other ranks keep only their own."""
         states: list[torch.Tensor | None] = [None] * self._world_size
@@ -49,21 +49,20 @@ class RankStateExchange:
             return states
         if self._rank:
             store.set(keys[self._rank], own.numpy().tobytes())  # type: ignore[arg-type]
-        elif self._wait_for(store, keys[1:], on_progress):
+        elif self._wait_for(store, keys[1:], keep_waiting):
             states[1:] = map(_as_tensor, store.multi_get(keys[1:]))
             for key in keys[1:]:
                 store.delete_key(key)
         return states
 
-    def _wait_for(self, store: dist.Store, keys: list[str], on_progress: Callable[[], None]) -> bool:
+    def _wait_for(self, store: dist.Store, keys: list[str], keep_waiting: Callable[[], bool]) -> bool:
         """Ranks that never came to the last checkpoint won't come to this one either."""
         is_alone = self._missed and not store.check(self._missed)
         deadline, pause = time.monotonic() + (0 if is_alone else deadlines.RANK_STATES), 0.0005
         while not store.check(keys):
-            if time.monotonic() >= deadline:
+            if time.monotonic() >= deadline or not (keep_waiting() or store.check(keys)):
                 self._missed = keys
                 return False
-            on_progress()
             time.sleep(pause := min(0.05, pause * 1.5))
         self._missed = []
         return True

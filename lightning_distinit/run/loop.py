@@ -84,6 +84,8 @@ class LoopRun(Run):
 
     def pass_step(self) -> StopAt | None:
         self.steps += 1
+        if self.monitor:
+            self.monitor.step[0] = self.steps
         return self.pass_boundary()
 
 

@@ -19,6 +19,7 @@ from lightning_distinit.monitor.messages import (
     RunStarted,
     StopAt,
 )
+from lightning_distinit.monitor.snapshot import LoopState
 from lightning_distinit.monitor.stop_agreement import StopAgreement
 from lightning_distinit.run import slurm
 from lightning_distinit.run.requeue import Requeue
@@ -45,6 +46,8 @@ class RunConfig:
     requeue: Requeue | None = None
     flush: Callable[[], None] = lambda: None
     """Called from another thread, with little time, when another rank has failed."""
+    loop_state: Callable[[], LoopState] = LoopState
+    """Called from another thread, when the job may be stuck."""
 
 
 def end_failed_runs(session: Session) -> None:
@@ -190,7 +193,7 @@ class Run:
             has_steps=config.has_steps,
             watches_ctrl_c=signals.handles(signal.SIGINT) and not introspection.is_interactive(),
         )
-        monitor.begin_run(started, RunCallbacks(self._on_early_signal, config.flush))
+        monitor.begin_run(started, RunCallbacks(self._on_early_signal, config.flush, config.loop_state))
 
     def _on_signal(self, number: int) -> None:
         """In the main thread, as a signal handler."""

@@ -346,19 +346,19 @@ def test_a_survivors_logger_is_flushed(start, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("rank", "action", "frame"),
+    ("rank", "action", "state", "frame"),
     [
-        (1, idle, ("actions", "idle")),
-        pytest.param(0, hold_gil, ("actions", "hold_gil"), marks=pytest.mark.slow),
-        pytest.param(0, [partial(kill, signal.SIGSTOP), idle], ("scenario", "reach"), marks=pytest.mark.slow),
+        (1, idle, "running", ("actions", "idle")),
+        pytest.param(0, hold_gil, "holding the GIL", ("actions", "hold_gil"), marks=pytest.mark.slow),
+        pytest.param(0, [partial(kill, signal.SIGSTOP), idle], "stopped", ("actions", "kill"), marks=pytest.mark.slow),
     ],
 )
-def test_a_stall_names_the_rank_that_fell_behind(start, rank, action, frame):
+def test_a_stall_names_the_rank_that_fell_behind(start, rank, action, state, frame):
     job = start(3, strategy={"stall_timeout": 3}, at={"step2": {str(rank): action}})
     assert 0 not in job.finish()
     assert_all_name(job, [0, 1, 2], rank, "fell behind.* 3 s")
     file, function = frame
-    assert re.search(rf'{file}.py", line \d+ in {function}', job.output), job.output
+    assert re.search(rf"\n  rank {rank} on \S+ +{state} +{file}.py:\d+ in {function}", job.output), job.output
 
 
 @pytest.mark.slow

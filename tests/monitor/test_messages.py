@@ -4,21 +4,23 @@ import json
 import socket
 import threading
 from dataclasses import fields
-from typing import get_origin
+from typing import get_args
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from lightning_distinit.monitor.connection import Connection
-from lightning_distinit.monitor.messages import Exited, Message, Raised, decode, encode
+from lightning_distinit.monitor.messages import Exited, Message, Raised
+from lightning_distinit.monitor.wire import decode, encode
 
 VALUES = {int: st.integers(), float: st.floats(allow_nan=False), str: st.text(), bool: st.booleans()}
 
 
 def instances(kind):
-    tuples = st.lists(st.integers()).map(tuple)
-    return st.builds(kind, *(tuples if get_origin(f.type) else VALUES[f.type] for f in fields(kind)))
+    if get_args(kind):
+        return st.lists(instances(get_args(kind)[0]), max_size=3).map(tuple)
+    return VALUES[kind] if kind in VALUES else st.builds(kind, *(instances(f.type) for f in fields(kind)))
 
 
 @given(st.one_of(*map(instances, Message.__subclasses__())))
@@ -41,6 +43,9 @@ def test_every_message_survives_the_wire_as_one_line(message):
         {"type": ["Exited"], "status": 0},
         {"type": "Position", "point": [1, "2", 3], "batches": 0},
         {"type": "Position", "point": "123", "batches": 0},
+        {"type": "Position", "point": {}, "batches": 0},
+        {"type": "Position", "point": [], "batches": [0]},
+        {"type": "Verdict", "end": {"rank": 0}, "is_inspected": True, "blames_odd_rank": True},
     ],
     ids=str,
 )

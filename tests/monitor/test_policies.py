@@ -1,25 +1,12 @@
-"""A table of what three ranks report, and what the coordinator must make of it.
-
-An event is (rank, message), or a number of seconds that pass.
-"""
+"""A table of what three ranks report, and what the coordinator must make of it."""
 
 import pytest
 
 from lightning_distinit.monitor import messages as m
-from lightning_distinit.monitor.policies import decide
-from lightning_distinit.monitor.state import JobState
+from tests.monitor.events import RANKS, commands, everyone, only, others
 
-RANKS = range(3)
 BUG = m.Raised("ValueError: bug", "trace", collectives=5)
 SIGTERM = m.StopRequested("received SIGTERM")
-
-
-def everyone(message):
-    return [(rank, message) for rank in RANKS]
-
-
-def others(message):
-    return [(rank, message) for rank in RANKS[1:]]
 
 
 RUN, TIMED = everyone(m.RunStarted(1)), everyone(m.RunStarted(1, stall_timeout=10))
@@ -32,21 +19,6 @@ IN_DIFFERENT_CALLS = [
     *others(m.Heartbeat(call="backward", idle=31)),
 ]
 CUT_OFF = (2, m.Silent(True))
-
-
-def commands(events):
-    job, found = JobState(len(RANKS)), []
-    for rank in RANKS:
-        job.join(rank, f"node{rank}")
-    for event in events:
-        for _ in range(event if isinstance(event, int) else 1):
-            job.advance(1) if isinstance(event, int) else job.receive(*event)
-            found += decide(job)
-    return found
-
-
-def only(kind, events):
-    return [command for command in commands(events) if isinstance(command, kind)]
 
 
 FAILURES = {

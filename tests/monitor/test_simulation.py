@@ -11,8 +11,10 @@ import pytest
 
 from lightning_distinit.monitor import messages as m
 from lightning_distinit.monitor.policies import decide
+from lightning_distinit.monitor.snapshot import RUNNING, WAITING
 from lightning_distinit.monitor.state import JobState
 from lightning_distinit.monitor.stop_agreement import StopAgreement
+from lightning_distinit.monitor.wire import decode, encode
 
 TICK = 0.25
 STEPS = 12
@@ -24,11 +26,11 @@ class Link:
         self.job, self.queue = job, deque()
 
     def send(self, message):
-        self.queue.append((self.job.now + self.job.random.expovariate(4), m.encode(message)))
+        self.queue.append((self.job.now + self.job.random.expovariate(4), encode(message)))
 
     def receive(self):
         while self.queue and self.queue[0][0] <= self.job.now:
-            yield m.decode(self.queue.popleft()[1])
+            yield decode(self.queue.popleft()[1])
 
 
 class Rank:
@@ -40,7 +42,7 @@ class Rank:
         self.up.send(m.RunStarted(self.agreement.begin_run(), stall_timeout))
         self.collectives = self.progress = 0
         self.heard, self.stopped_at, self.has_exited = [], None, False
-        self.script = self.train()
+        self.is_waiting, self.script = False, self.train()
 
     def train(self):
         for step in range(STEPS):
@@ -48,7 +50,9 @@ class Rank:
             yield from self.job.faults.get((self.number, step), lambda rank: ())(self)
             self.collectives += 1
             while any(rank.collectives < self.collectives for rank in self.job.ranks):
+                self.is_waiting = True
                 yield
+            self.is_waiting = False
             batches = self.job.random.randrange(4) if step % 3 == 2 else 0
             for batch in range(batches + 1):
                 while self.agreement.is_pending and not self.agreement.decision:  # The real rank blocks here.
@@ -69,6 +73,8 @@ class Rank:
                 self.up.send(self.agreement.report_position())
             elif isinstance(message, m.StopAt):
                 self.agreement.decide(message)
+            elif isinstance(message, m.Inspect):
+                self.up.send(m.Snapshot(message.number, WAITING if self.is_waiting else RUNNING))
         if self.has_exited:
             return
         self.up.send(m.Heartbeat(self.collectives, self.progress))
@@ -167,7 +173,7 @@ def test_a_failure_names_its_rank_and_comes_soon(seed):
     culprit, _ = job.plan(fault)
     failure = job.run()
     assert (failure.rank, failure.cause[: len(cause)]) == (culprit, cause)
-    assert job.now - job.state.moved_at < 12
+    assert job.now - job.state.moved_at < 12 + 2 * (fault is hang)  # The ranks are asked where they are.
     assert job.verdicts() <= {False}
 
 

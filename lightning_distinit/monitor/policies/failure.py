@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from lightning_distinit import deadlines
 from lightning_distinit.monitor.messages import (
     STOPPED_STATUS,
-    EndJob,
     ExitAllowed,
     Exited,
     Exiting,
@@ -15,6 +14,7 @@ from lightning_distinit.monitor.messages import (
     Raised,
     RaiseVerdict,
     SendHeartbeats,
+    Verdict,
 )
 from lightning_distinit.monitor.state import JobState, RankState
 
@@ -24,11 +24,12 @@ def rank_failed(job: JobState) -> Iterator[Message]:
     for number, ending in job.endings.items():
         rank = job.ranks[number]
         if isinstance(ending, Failed):
-            yield EndJob(number, rank.host, ending.cause, ending.status)
+            end = job.end(number, ending.cause, ending.status)
+            yield Verdict(end) if rank.is_aborted else end
         elif not _is_orderly(rank, ending):
             raised = rank.exception.text if rank.exception else ""
             after = f" after {raised}" if raised and not raised.startswith("SystemExit") else ""
-            yield EndJob(number, rank.host, f"exited with status {ending.status}{after}")
+            yield job.end(number, f"exited with status {ending.status}{after}")
 
 
 def rank_exited(job: JobState) -> Iterator[Message]:
@@ -59,13 +60,18 @@ def ranks_raised(job: JobState) -> Iterator[Message]:
 
 def raised_alone(job: JobState) -> Iterator[Message]:
     """End the job when a rank has left the run with an exception, and another can't go on without it."""
+    if all(job.raised_together.values()):
+        return
+    judged = set()  # Ranks that have raised alike hold up the same ranks.
     for rank in job.ranks.values():
         raised = rank.exception
         if raised is None or job.raised_together.get(rank.run.run, True):
             continue
-        if job.now - rank.handling_since > deadlines.HANDLE_ALONE and _holds_up_others(job, rank, raised):
-            yield EndJob(rank.number, rank.host, f"raised {raised.text}", traceback=raised.traceback)
-            return
+        kind = (rank.run.run, raised.collectives, rank.is_in_run and _is_stuck(job, rank, raised))
+        if job.now - rank.handling_since > deadlines.HANDLE_ALONE and kind not in judged:
+            judged.add(kind)
+            if _holds_up_others(job, rank, raised):
+                yield job.end(rank.number, f"raised {raised.text}", traceback=raised.traceback)
 
 
 def _is_orderly(rank: RankState, exited: Exited) -> bool:
@@ -81,12 +87,12 @@ def _has_gone_past(rank: RankState, run: int, collectives: int) -> bool:
 
 def _holds_up_others(job: JobState, rank: RankState, raised: Raised) -> bool:
     """Whether the exception has left some rank in a collective that can't complete."""
-
-    def is_stuck(one: RankState) -> bool:
-        is_past = one.heartbeat.collectives > raised.collectives
-        return is_past and job.now - one.moved_at > deadlines.COLLECTIVE and not one.is_excused
-
     peers = [peer for peer in job.ranks.values() if peer.is_in_run and peer.run.run == rank.run.run]
-    if rank.is_in_run and is_stuck(rank):  # One of its exception hooks has begun a collective.
+    if rank.is_in_run and _is_stuck(job, rank, raised):  # One of its exception hooks has begun a collective.
         return any(not peer.exception or peer.exception.collectives != raised.collectives for peer in peers)
-    return any(not peer.exception and is_stuck(peer) for peer in peers)
+    return any(not peer.exception and _is_stuck(job, peer, raised) for peer in peers)
+
+
+def _is_stuck(job: JobState, rank: RankState, raised: Raised) -> bool:
+    is_past = rank.heartbeat.collectives > raised.collectives
+    return is_past and job.now - rank.moved_at > deadlines.COLLECTIVE + job.lag and not rank.is_excused

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from lightning_distinit import deadlines
-from lightning_distinit.monitor.messages import EndJob, JobFinished, Message, Notice, SendHeartbeats
+from lightning_distinit.monitor.messages import JobFinished, Message, Notice, SendHeartbeats
 from lightning_distinit.monitor.state import JobState, RankState
 
 
@@ -34,7 +34,7 @@ def outage_stalls_job(job: JobState) -> Iterator[Message]:
             f"can't be reached from {reachable[0].host}: a node or link is down, and the job made no progress"
             f" for {_limit(reachable):g} s"
         )
-        yield EndJob(silent[0].number, silent[0].host, cause)
+        yield job.end(silent[0].number, cause)
 
 
 def _split(job: JobState) -> tuple[list[RankState], list[RankState]]:

@@ -9,14 +9,14 @@ from collections.abc import Iterator, Sequence
 from lightning_distinit import deadlines
 from lightning_distinit.monitor.messages import (
     STOPPED_STATUS,
-    EndJob,
     Message,
     Notice,
     Position,
     ReportPosition,
     StopAt,
+    Verdict,
 )
-from lightning_distinit.monitor.policies.stall import slowest_first
+from lightning_distinit.monitor.policies.stall import slowest
 from lightning_distinit.monitor.state import JobState
 
 
@@ -42,7 +42,7 @@ def stop_delayed(job: JobState) -> Iterator[Message]:
         f"stop {stop.requested_at}",
     )
     if topic not in job.said and any(rank.is_in_run for rank in late):
-        last = slowest_first(job, late)[0]
+        last = slowest(job, late)
         text = (
             f"rank {stop.asker.number} {stop.reason} {deadlines.STOP_NOTICE:g} s ago, and the job is still"
             f" waiting for rank {last.number} on {last.host} to finish its step. SIGKILL ends it at once."
@@ -51,7 +51,10 @@ def stop_delayed(job: JobState) -> Iterator[Message]:
 
 
 def stop_deadlocked(job: JobState) -> Iterator[Message]:
-    """End the job when the stop can never be reached, because all ranks wait in different collectives."""
+    """End the job when the stop can never be reached, because all ranks wait in different collectives.
+
+    This needs no record of collectives, so it also holds where ``ranks_deadlocked`` can prove nothing.
+    """
     stop, ranks = job.stop, job.ranks.values()
     if stop is None or not all(rank.heartbeat.idle > deadlines.DEADLOCK for rank in ranks):
         return
@@ -59,7 +62,7 @@ def stop_deadlocked(job: JobState) -> Iterator[Message]:
         return  # One rank may be waiting for the disk, and the others for that rank.
     if len({(rank.heartbeat.call, rank.heartbeat.collectives) for rank in ranks}) > 1:
         cause = f"{stop.reason}, but the ranks can't stop: they are waiting in different collectives"
-        yield EndJob(stop.asker.number, stop.asker.host, cause, STOPPED_STATUS)
+        yield Verdict(job.end(stop.asker.number, cause, STOPPED_STATUS))
 
 
 def stop_point(positions: Sequence[Position]) -> tuple[int, ...]:

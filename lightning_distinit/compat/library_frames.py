@@ -1,0 +1,33 @@
+"""What other libraries' files and functions mean when they appear in a stack. It imports none of them."""
+
+import re
+
+SAVE = "save_checkpoint"
+LOG_DIR = "log_dir"
+SYNC_DIST = "sync_dist"
+METRIC = "Metric.compute"
+GRADIENTS = "gradients"
+
+#: Calls that hide a collective, by the end of the file's path and the function's name.
+HIDDEN_COLLECTIVES = {
+    ("/trainer/trainer.py", "save_checkpoint"): SAVE,
+    ("fabric/fabric.py", "save"): SAVE,
+    ("/accelerate/accelerator.py", "save_state"): SAVE,
+    ("/trainer/trainer.py", "log_dir"): LOG_DIR,
+    ("/logger_connector/result.py", "update"): SYNC_DIST,
+    ("/logger_connector/result.py", "compute"): SYNC_DIST,
+    ("/torchmetrics/metric.py", "sync"): METRIC,
+    ("/torch/autograd/__init__.py", "backward"): GRADIENTS,
+}
+#: Every function of this file that takes long is waiting for other ranks.
+C10D = "/torch/distributed/distributed_c10d.py"
+DATA_LOADING = re.compile(r"/torch/utils/data/|/loops/fetchers\.py|/torchdata/|/accelerate/data_loader\.py")
+#: Code that only passes a call on, and so says nothing about why it was made.
+PLUMBING = re.compile(
+    r"/torch/|/strategies/|/plugins/|/utilities/|/trainer/call\.py|/core/(module|optimizer)\.py"
+    r"|/lightning_distinit/|/lightning_utilities/|/python3[.\d]*t?/(?!(site|dist)-packages/)|^<frozen"
+)
+FRAMEWORKS = re.compile(
+    r"/(site|dist)-packages/(\w*lightning\w*|torch\w*|accelerate|transformers|deepspeed)/"
+    r"|/lightning_distinit/|/python3[.\d]*t?/(?!(site|dist)-packages/)|^<frozen"
+)
