@@ -13,7 +13,7 @@ from lightning_distinit.errors import LaunchError, shorten
 from lightning_distinit.launch import Launch
 from lightning_distinit.launch.request import uneven_nodes
 from lightning_distinit.ranges import format_ranges
-from lightning_distinit.rendezvous.polling import poll
+from lightning_distinit.rendezvous.polling import pause_for, poll
 from lightning_distinit.rendezvous.store import find_store, is_hosted_by_agent, open_store
 
 _SECONDS_TO_HEAR = 5.0
@@ -83,7 +83,7 @@ class Rendezvous:
         if self._round == 1:
             self._name = f"{len(ranks)}-{os.urandom(8).hex()}"
             store.set(self._name_key, self._name)
-        store.set(self._key("from", 0), json.dumps(message))
+        self._post(message)
         keys = [self._key("from", rank) for rank in ranks]
         try:
             for _ in poll(self._timeout, self._describe_missing, announce=True):
@@ -105,13 +105,13 @@ class Rendezvous:
     def _exchange_with_rank_0(self, message: object) -> Any:
         store, rank = self.handle.store, self._launch.rank
         self._is_posted = False
-        for _ in poll(self._timeout, self._describe_missing):
+        for _ in poll(self._timeout, self._describe_missing, pollers=self._launch.world_size):
             if self._round == 1 and self._read_name():
                 self._is_posted = False
             if not self._name:
                 continue
             if not self._is_posted:
-                store.set(self._key("from", rank), json.dumps(message))
+                self._post(message)
                 self._is_posted = True
             if store.check([self._key("to", rank)]):
                 answer = json.loads(store.get(self._key("to", rank)))
@@ -120,6 +120,11 @@ class Rendezvous:
                 return answer
             self._raise_posted_error()
         raise AssertionError("poll() ends by raising")
+
+    def _post(self, message: object) -> None:
+        store, rank = self.handle.store, self._launch.rank
+        store.append(self._key("posted", 0), f"{rank} ")  # type: ignore[attr-defined]
+        store.set(self._key("from", rank), json.dumps(message))
 
     def _read_name(self) -> bool:
         """Whether rank 0 has published a new name. The last one may be that of an attempt that crashed."""
@@ -146,7 +151,7 @@ class Rendezvous:
     def _wait_until_heard(self, listeners: int) -> None:
         """The store ends with rank 0, which may be about to fail."""
         with suppress(LaunchError):
-            for _ in poll(_SECONDS_TO_HEAR, str):
+            for _ in poll(_SECONDS_TO_HEAR + 2 * pause_for(self._launch.world_size), str):
                 if self.handle.store.add(self._key("heard", 0), 0) >= listeners:
                     return
 
@@ -155,8 +160,9 @@ class Rendezvous:
             raise LaunchError(self.handle.store.get(self._error_key).decode(errors="replace"))
 
     def _missing(self) -> list[int]:
-        ranks = range(self._launch.world_size)
-        return [rank for rank in ranks if not self.handle.store.check([self._key("from", rank)])]
+        """One request, as every rank asks when the time is up. It can't block, as this rank has posted."""
+        posted = set(self.handle.store.get(self._key("posted", 0)).split())
+        return [rank for rank in range(self._launch.world_size) if b"%d" % rank not in posted]
 
     def _describe_missing(self) -> str:
         missing = (self._missing() if self._name else None) or [0]

@@ -79,7 +79,8 @@ def find_store(launch: Launch, key: str | None, timeout: float, *, is_port_free:
     speaks = not launch.local_rank or launch.rank == 1
     may_warn = speaks and is_port_free and bool(expected)
     error_store = Endpoint(expected[0].host, _error_port(launch)) if expected and launch.job else None
-    for waited in poll(timeout, lambda: _describe(launch), announce=speaks):
+    pollers = 1 if launch.hosts else launch.world_size  # A search must get through its hosts.
+    for waited in poll(timeout, lambda: _describe(launch), announce=speaks, pollers=pollers):
         trying = {endpoint for endpoint in trying if endpoint.is_connecting_or_connected}
         trying.update(expected)
         if not expected or waited > _LOOK_ELSEWHERE_AFTER:
