@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from lightning_distinit.doctor import privacy
-from lightning_distinit.doctor.checks import agreement, connection, placement, speed
+from lightning_distinit.doctor.checks import agreement, connection, placement, preemption, speed
 from lightning_distinit.doctor.records import Finding, Record
 
 
@@ -22,6 +22,6 @@ class Diagnosis:
 
 def diagnose(records: Sequence[Record]) -> Diagnosis:
     records = privacy.without_digests(sorted(records, key=lambda record: record.rank))
-    checks = (connection.check, agreement.check, placement.check, speed.check)
+    checks = (connection.check, agreement.check, placement.check, speed.check, preemption.check)
     findings = [finding for check in checks for finding in check(records)]
     return Diagnosis(records, sorted(findings, key=lambda finding: finding.severity))

@@ -8,7 +8,15 @@ import torch
 import torch.distributed as dist
 
 from lightning_distinit import session, startup
-from lightning_distinit.doctor.probes import address, collectives, compute, host, resources
+from lightning_distinit.doctor.probes import (
+    address,
+    collectives,
+    compute,
+    host,
+    monitor,
+    resources,
+    slurm_job,
+)
 from lightning_distinit.doctor.probes.nccl_log import NcclLog
 from lightning_distinit.doctor.recorder import Recorder
 from lightning_distinit.gpu import identity
@@ -39,6 +47,13 @@ def run(launch: Launch, recorder: Recorder, log: NcclLog, seconds: float) -> Non
     assert own.launch is not None
     launch = own.launch
     recorder.update(address=launch.main_address or "", **resources.describe(own))
+    asking = threading.Thread(target=_ask_slurm, args=(launch, recorder), daemon=True)
+    asking.start()
+
+    if launch.world_size > 1 and Options().under(launch).failure_guard:
+        recorder.begin_stage("monitor")
+        assert own.rendezvous is not None
+        recorder.update(**monitor.try_guard(own, launch, own.rendezvous.exchange))
 
     recorder.begin_stage("connect")
     startup.make_group(own, backend, timeout)
@@ -64,7 +79,10 @@ def run(launch: Launch, recorder: Recorder, log: NcclLog, seconds: float) -> Non
         collectives.barrier(device)
 
     recorder.begin_stage("compute")
-    recorder.update(**compute.on_gpu(device) if device.type == "cuda" else compute.on_cpu())
+    on_cpu = compute.on_cpu()  # A GPU's rank needs a core too, to launch its kernels.
+    recorder.update(core_share=on_cpu.pop("core_share"))
+    recorder.update(**compute.on_gpu(device) if device.type == "cuda" else on_cpu)
+    asking.join(seconds / 2)  # Slurm's silence must not make this stage time out.
 
     recorder.begin_stage("finish")
     collectives.barrier(device)
@@ -72,12 +90,16 @@ def run(launch: Launch, recorder: Recorder, log: NcclLog, seconds: float) -> Non
     recorder.begin_stage("done")
 
 
+def _ask_slurm(launch: Launch, recorder: Recorder) -> None:
+    if launch.rank == 0 and (job := slurm_job.own_job()):
+        for fields in slurm_job.ask_slurm(job):
+            recorder.update(**fields)
+
+
 def _start(launch: Launch, recorder: Recorder, backend: str, timeout: timedelta) -> script.DistInfo:
     try:
-        return script.start(launch, Options(configure_logging=False), backend, timeout)
+        return script.start(launch, Options(configure_logging=False, failure_guard=False), backend, timeout)
     except Exception:
         if launch.rank == 0 and launch.main_port and session.current().rendezvous is None:
             recorder.update(is_port_taken=address.is_port_taken(launch.main_port))
         raise
-    finally:
-        session.current().leave_monitors()  # After a failure they would end us before the report.

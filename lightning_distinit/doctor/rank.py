@@ -12,7 +12,7 @@ from typing import NoReturn
 
 from lightning_distinit.doctor import privacy
 from lightning_distinit.doctor.output import Output
-from lightning_distinit.doctor.probes import host
+from lightning_distinit.doctor.probes import host, slurm_job
 from lightning_distinit.doctor.probes.nccl_log import NcclLog
 from lightning_distinit.doctor.progress import Progress
 from lightning_distinit.doctor.recorder import Recorder
@@ -34,9 +34,12 @@ class Settings:
 def run(launch: Launch, settings: Settings, *, is_spawned: bool = False) -> NoReturn:
     """Exit the process at the end, because the main thread may still be stuck in a collective."""
     signal.signal(signal.SIGINT, signal.SIG_DFL)
+    ignore_requeue_signal()
     os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")  # Silences warnings about closed stores.
     output = Output(settings.json, settings.html)
     recorder = Recorder(_first_record(launch))
+    if slurm_job.own_job():
+        recorder.update(**slurm_job.signal_path(is_spawned=is_spawned))
     progress = Progress(is_enabled=launch.rank == 0)
     progress.show([recorder.record], 0)
     host.allow_more_files(32 + 2 * launch.world_size)
@@ -76,6 +79,12 @@ def run(launch: Launch, settings: Settings, *, is_spawned: bool = False) -> NoRe
         recorder.update(error=_describe(error), network=log.network())
     thread.join()
     raise AssertionError("the watchdog ends the process")
+
+
+def ignore_requeue_signal() -> None:
+    """In a short job it comes at once, and must not end the doctor before that has said so."""
+    if slurm_job.own_job():
+        signal.signal(signal.SIGUSR1, signal.SIG_IGN)
 
 
 def report_launch_error(error: LaunchError, settings: Settings) -> int:

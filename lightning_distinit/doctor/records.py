@@ -10,6 +10,7 @@ STAGES = {
     "load": "reading the launch and loading torch",
     "device": "looking at its machine and GPUs",
     "meet": "meeting the other ranks",
+    "monitor": "starting the failure guard",
     "connect": "making the process group",
     "all-reduce": "timing all-reduce",
     "links": "timing the links between nodes",
@@ -18,6 +19,8 @@ STAGES = {
     "finish": "leaving the process group",
     "done": "waiting for the other ranks' results",
 }
+#: A rank that gets less of a core than this goes on measuring in case the load passes, and is then reported.
+ENOUGH_CORE_SHARE = 0.6
 
 
 @dataclass(frozen=True)
@@ -82,6 +85,27 @@ class Record:
     copy_gb_per_s: float | None = None
     gflops: Sequence[float] = ()  #: One rate for each timed interval, by elapsed time.
     cpu_time_gflops: float | None = None  #: The best interval's rate, by CPU time.
+    core_share: float | None = None  #: The fraction of the time for which it got a core when it wanted one.
+
+    monitor_port_error: str = ""  #: Why it can't reach a port that rank 0 has opened as the coordinator does.
+    monitor_error: str = ""  #: Why the failure guard did not start although all ranks could.
+    has_monitor: bool | None = None
+    #: The programs through which Slurm's signal must pass, and the signals that each survives.
+    wrappers: Mapping[str, Sequence[int]] = field(default_factory=dict)
+    is_in_step: bool | None = None
+
+    # Only rank 0 asks Slurm, as only rank 0 of a job does.
+    slurm_job: str = ""
+    scontrol_error: str = ""
+    is_batch_job: bool | None = None
+    may_requeue: bool | None = None
+    signal_option: str = ""  #: The value of ``--signal``, where it can be seen.
+    batch_shell_signals: Sequence[int] | None = None  #: Those that the batch script survives.
+    time_limit_s: int | None = None
+    has_time_limit: bool | None = None
+    seconds_left: int | None = None
+    time_limit_error: str = ""
+    kill_wait_s: int | None = None
 
     @property
     def stage_index(self) -> int:

@@ -12,8 +12,8 @@ from lightning_distinit.doctor.result_store import ResultStores
 from lightning_distinit.launch import Launch
 
 _POLL_SECONDS = 0.05
-#: Extra time, on top of the timeout, for the stages that measure.
-_SECONDS_TO_MEASURE = {"all-reduce": 2.0, "links": 6.0, "copy": 2.0, "compute": 5.0}
+#: Extra time, on top of the timeout, for the stages that measure or try something.
+_SECONDS_TO_MEASURE = {"monitor": 10.0, "all-reduce": 2.0, "links": 6.0, "copy": 2.0, "compute": 5.0}
 _SECONDS_BEFORE_FALLBACK = 1.0
 _SECONDS_TO_GATHER = 2.0
 _SECONDS_FOR_REPORT = 15.0

@@ -12,7 +12,8 @@ import time
 from collections.abc import Callable
 
 _log = logging.getLogger("lightning_distinit")
-_SECONDS_AHEAD = 60.0
+#: How long before its time limit a job stops by itself.
+SECONDS_AHEAD = 60.0
 _SECONDS_FOR_COMMAND = 60.0
 
 
@@ -42,20 +43,30 @@ def was_requeued(job: str) -> bool:
 
 def requeue(job: str) -> str | None:
     """Returns why it failed, if it did."""
+    return scontrol("requeue", job)[1]
+
+
+def scontrol(*arguments: str, timeout: float = _SECONDS_FOR_COMMAND) -> tuple[str, str | None]:
+    """What it printed, and why it failed, if it did."""
     try:
-        done = _run(["scontrol", "requeue", job])
+        done = _run(["scontrol", *arguments], timeout)
     except FileNotFoundError:
-        return "scontrol is not on the PATH"
+        return "", "scontrol is not on the PATH"
     except (OSError, subprocess.TimeoutExpired) as error:
-        return str(error)
+        return "", str(error)
     # Slurm signals the job as it requeues it, and so may end scontrol before that has heard the answer.
-    return f"scontrol said: {done.stderr.strip() or done.returncode}" if done.returncode > 0 else None
+    has_failed = done.returncode > 0
+    return done.stdout, f"scontrol said: {done.stderr.strip() or done.returncode}" if has_failed else None
+
+
+def end_time() -> float | None:
+    """The end that ``watch_time_limit`` would go by. It is infinite if the job has no limit."""
+    return _given_end() or _reported_end(job_name())
 
 
 def watch_time_limit(is_over: threading.Event, warn: Callable[[], None]) -> None:
     """Call ``warn`` a minute before the job's time limit, or halfway there if that is later."""
-    text, job = os.environ.get("SLURM_JOB_END_TIME", ""), job_name()
-    given = float(text) if re.fullmatch(r"[0-9]{1,12}", text) else None
+    given, job = _given_end(), job_name()
     # submitit has Slurm signal the job ahead of its limit. An earlier stop would keep it from requeueing.
     if not (job or given) or os.environ.get("SUBMITIT_EXECUTOR") == "slurm":
         return
@@ -70,7 +81,7 @@ def watch_time_limit(is_over: threading.Event, warn: Callable[[], None]) -> None
             )
         if end is None or end <= time.time():
             return
-        margin = min(_SECONDS_AHEAD, (end - time.time()) / 2)
+        margin = min(SECONDS_AHEAD, (end - time.time()) / 2)
         while not is_over.wait(min(threading.TIMEOUT_MAX, max(0.0, end - margin - time.time()))):
             latest = _reported_end(job) if reported else None
             if not reported or not latest or latest <= reported:
@@ -90,6 +101,11 @@ def _is_name(text: str) -> bool:
     return bool(re.fullmatch(r"[0-9]+(_[0-9]+)?", text))
 
 
+def _given_end() -> float | None:
+    text = os.environ.get("SLURM_JOB_END_TIME", "")
+    return float(text) if re.fullmatch(r"[0-9]{1,12}", text) else None
+
+
 def _reported_end(job: str | None) -> float | None:
     answer = _ask(job, "--format=%e") if job else ""
     return float(answer) if answer.isdecimal() else float("inf") if answer in ("NONE", "Unknown") else None
@@ -103,8 +119,13 @@ def _ask(job: str, field: str) -> str:
         return ""
 
 
-def _run(command: list[str], timeout: float = _SECONDS_FOR_COMMAND) -> subprocess.CompletedProcess[str]:
+def _run(command: list[str], timeout: float) -> subprocess.CompletedProcess[str]:
     environment = {**os.environ, "SLURM_TIME_FORMAT": "%s"}
     return subprocess.run(
-        command, env=environment, stdin=subprocess.DEVNULL, capture_output=True, text=True, timeout=timeout
+        command,
+        env=environment,
+        stdin=subprocess.DEVNULL,
+        capture_output=True,
+        errors="replace",
+        timeout=timeout,
     )

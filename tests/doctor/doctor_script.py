@@ -22,3 +22,17 @@ def share_a_core_and_send_other_numbers():
 
     os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})
     collectives._PERIOD -= int(os.environ["RANK"])
+
+
+def share_a_core_with_two_busy_loops():
+    os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})
+    rank = os.getpid()
+    for _ in range(2):
+        if os.fork() == 0:
+            while os.getppid() == rank:
+                pass
+            os._exit(0)
+
+
+def lose_python():
+    sys.executable = "/nonexistent/python"

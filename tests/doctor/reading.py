@@ -11,4 +11,13 @@ def the_report(output):
 
 
 def findings(report):
-    return [(finding["id"], finding["ranks"]) for finding in report["findings"]]
+    """All but a true ``partial-core``, which any test gets when the machine is busy."""
+    found = [(finding["id"], finding["ranks"]) for finding in report["findings"]]
+    slowed = {record["rank"] for record in report["ranks"] if _has_waited_for_its_core(record)}
+    return [(name, ranks) for name, ranks in found if name != "partial-core" or not slowed.issuperset(ranks)]
+
+
+def _has_waited_for_its_core(record):
+    """Go by the work that the rank got done in all its ten rounds, which is not what the check reads."""
+    rates, full_rate = sorted(record["gflops"]), record["cpu_time_gflops"]
+    return len(rates) == 10 and rates[-2] < 0.6 * (full_rate or 0)

@@ -2,6 +2,7 @@
 
 import os
 import pty
+import re
 import signal
 import socket
 import subprocess
@@ -18,7 +19,7 @@ from lightning_distinit.launch import detect
 from lightning_distinit.launch.process import Process
 from tests.doctor import doctor_script
 from tests.doctor.reading import findings, the_report
-from tests.support.forked import bare_ranks
+from tests.support.forked import bare_ranks, slurm_ranks
 from tests.support.platforms import sagemaker
 from tests.support.processes import carrying, clean_environment, free_port, run, run_together, tagged
 from tests.support.requirements import needs_named_gloo_threads
@@ -105,8 +106,17 @@ def test_a_healthy_machine_gets_no_warning_and_a_terminal_gets_progress(tmp_path
         )
         progress = os.read(screen, 65536).decode()
     assert finished.returncode == 0, finished.stdout + progress
-    assert finished.stdout.endswith("Training would work: no findings.\n"), finished.stdout
-    for words in ("2 of 2 ranks", "sums right", "Lightning 2.", "One mark for each core"):
+    shares = re.search(r"core share +([0-9.]+) %(?: \(median; ([0-9.]+))?", finished.stdout)
+    is_busy = "WARNING partial-core" in finished.stdout and float(shares[2] or shares[1]) <= 60
+    verdict = "1 warning" if is_busy else "no findings"
+    assert finished.stdout.endswith(f"Training would work: {verdict}.\n"), finished.stdout
+    for words in (
+        "all ranks reached the coordinator",
+        "2 of 2 ranks",
+        "sums right",
+        "Lightning 2.",
+        "One mark for each core",
+    ):
         assert words in finished.stdout
     assert "\rdistinit doctor: timing computation" in progress
     assert "\n" not in progress
@@ -141,6 +151,26 @@ def test_a_slowed_rank_is_named(ranks):
             os.kill(ranks.pids[1], signal.SIGSTOP)
             time.sleep(0.04)
     assert findings(ranks.finish(0)) == [("slow-compute", [1])]
+
+
+def test_a_lone_rank_that_shares_its_core_with_other_programs_is_reported(ranks):
+    ranks.start([{}], first=doctor_script.share_a_core_with_two_busy_loops)
+    report = ranks.finish(0)
+    assert [(finding["id"], finding["ranks"]) for finding in report["findings"]] == [("partial-core", [0])]
+    assert findings(report) == []  # The rank's speed bears it out.
+    assert not (ranks.folder / "scontrol.calls").exists()
+
+
+def test_a_rank_that_cannot_start_its_monitor_is_named_and_slurm_is_only_asked(ranks):
+    first, second = slurm_ranks(2, SLURM_TASK_PID=1, SLURM_JOB_END_TIME=int(time.time()) + 3600)
+    ranks.start([first])
+    ranks.start([second], first=doctor_script.lose_python)
+    report = ranks.finish(0)
+    assert findings(report) == [("no-monitor", [0, 1])]
+    assert "rank 1 can't start its monitor" in report["findings"][-1]["seen"]
+    assert 3400 < report["ranks"][0]["seconds_left"] <= 3600
+    calls = (ranks.folder / "scontrol.calls").read_text().splitlines()
+    assert calls == [f"show job {first['SLURM_JOB_ID']}", "show config"]
 
 
 def test_the_ranks_that_joined_report_the_one_that_did_not(ranks):

@@ -51,6 +51,19 @@ FAULTS = {
     "few-files": ([0], {"open_files": 1024}, "error", "ulimit -n 4096"),
     "start-up": (NODE, {"notices": ["Only 8 of 16 GPUs. Use all."]}, "warning", "on gpu003). Use all."),
     "slow-compute": (NODE, {"gflops": [150_000.0]}, "warning", "All of ranks 16-23 on gpu003 computed at"),
+    "partial-core": (ALL, {"core_share": 0.25}, "warning", "on gpu[001-128] got as little as 25% of a core"),
+    "monitor-port": (
+        [16],
+        {"monitor_port_error": "gpu001:40000 (timed out)"},
+        "warning",
+        "ip_local_port_range",
+    ),
+    "no-monitor": (
+        ALL,
+        {"monitor_error": "It is off: no fork. More."},
+        "warning",
+        "no fork. The guard needs",
+    ),
     "slow-copy": ([777], {"copy_gb_per_s": 12.0}, "warning", "Rank 777 on gpu098 copied to the GPU at 12"),
     "slow-link": (NODE, {"link_gb_per_s": 5.0}, "warning", "ibstat"),
     "infiniband-down": (NODE, {"infiniband": ["mlx5_0"]}, "warning", "gpu003 than on like nodes: 1 against"),
@@ -70,6 +83,7 @@ def test_a_fault_among_1024_ranks_gives_its_finding_and_no_other(name):
 
 HARMLESS = {
     "one slow interval": ([5], {"gflops": [50_000.0, 240_000.0, 60_000.0]}),
+    "most of a core": (ALL, {"core_share": 0.7}),
     "another model of GPU": (NODE, {"model": "older", "gflops": [90_000.0], "copy_gb_per_s": 11.0}),
     "other adapters with other GPUs": (NODE, {"model": "older", "infiniband": ["mlx4_0"]}),
     "sockets without InfiniBand": (ALL, {"network": "Socket", "infiniband": []}),
@@ -126,6 +140,19 @@ def test_a_cpu_rank_is_slow_only_by_a_clear_margin(first, second, by_cpu_time, i
     assert found(records) == [("slow-compute", "warning", [1])] * is_slow
 
 
+def test_ranks_that_are_all_equally_slow_are_compared_with_their_own_speed_by_cpu_time():
+    records = [
+        Record(rank, 2, "a", stage="done", gflops=[16, 15], cpu_time_gflops=65, core_share=0.25)
+        for rank in (0, 1)
+    ]
+    assert found(records) == [("partial-core", "warning", [0, 1])]
+    assert "16 GFLOP/s at best, against 65 GFLOP/s" in text_of(records)
+    assert "On a it is 0.5 CPUs, for 2 ranks." in text_of(changed(records, [0, 1], cpu_quota=0.5))
+    assert "--exclusive" in text_of(changed(records, [0, 1], cpu_quota=2.0))
+    assert found(changed(records, [0, 1], cores="0")) == [("shared-cores", "warning", [0, 1])]
+    assert found(changed(records, [0], gflops=[65], core_share=1.0)) == [("slow-compute", "warning", [1])]
+
+
 @pytest.mark.parametrize(
     ("launcher", "cpus", "changes", "name"),
     [
@@ -177,7 +204,7 @@ def test_the_quoted_error_is_the_cause_and_not_a_peers_lost_connection():
 
 
 def test_no_unfinished_run_passes():
-    for stage in ("device", "meet", "connect", "all-reduce", "links", "copy", "compute", "finish"):
+    for stage in ("device", "meet", "monitor", "connect", "all-reduce", "links", "copy", "compute", "finish"):
         for has_arrived in (True, False):
             for ranks in ([0], [1], [0, 1, 2, 3]):
                 records = healthy(["polaris"])

@@ -3,11 +3,12 @@
 import os
 from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
 
-from lightning_distinit.doctor.probes import host, resources
+from lightning_distinit.doctor.probes import compute, host, resources
 from lightning_distinit.doctor.probes.collectives import bus_bandwidth, ring_rounds
 from lightning_distinit.doctor.probes.nccl_log import NcclLog
 from lightning_distinit.launch import Launch
@@ -73,3 +74,27 @@ def test_a_gpu_of_unknown_place_matters_only_with_several_numa_nodes(monkeypatch
         report,
     )
     assert resources.describe(session)["notices"] == notices
+
+
+@pytest.mark.parametrize(
+    ("shares", "share"),
+    [
+        ([1.0] * 3, 1.0),
+        ([0.2] * 6 + [0.9, 1.0], 0.9),  # A load that passes.
+        ([0.25] * 9 + [1.0], 0.25),  # Its rivals finish first.
+    ],
+)
+def test_a_rank_measures_until_it_has_had_its_core_twice(monkeypatch, shares, share):
+    clock = SimpleNamespace(wall=0.0, cpu=0.0, shares=[1.0, *shares])
+    clock.perf_counter = lambda: clock.wall
+    clock.thread_time = clock.process_time = lambda: clock.cpu
+
+    def take_one_round(*_, out):
+        clock.wall += 1
+        clock.cpu += clock.shares.pop(0)
+
+    monkeypatch.setattr(compute, "time", clock)
+    monkeypatch.setattr(torch, "mm", take_one_round)
+    monkeypatch.setattr(torch, "set_num_threads", lambda _: None)
+    assert compute.on_cpu()["core_share"] == pytest.approx(share)
+    assert clock.shares == []

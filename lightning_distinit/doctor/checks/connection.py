@@ -180,6 +180,8 @@ def _fix(record: Record) -> str:
             if record.error
             else f"Check nvidia-smi and the ports of {hosts([record])}."
         )
+    if record.stage == "monitor":
+        return "Check that each rank may start a process, and can reach any port of rank 0's host."
     if record.stage in ("device", "copy", "compute"):
         return "Check the node with nvidia-smi and dmesg, or leave it out with --exclude."
     if record.backend == "nccl":

@@ -42,6 +42,13 @@ def sharing_gpus(records: Sequence[Record]) -> list[Record]:
     return [record for (_, _, gpu), group in users.items() if gpu and len(group) > 1 for record in group]
 
 
+def sharing_cores(node: Sequence[Record]) -> tuple[list[Record], set[int]]:
+    """The ranks of one machine that share physical cores, and those cores."""
+    users = Counter(core for record in node for core in _cpus(record.cores))
+    cores = {core for core, number in users.items() if number > 1}
+    return [record for record in node if cores & _cpus(record.cores)], cores
+
+
 @cache
 def _cpus(text: str) -> frozenset[int]:
     return parse_ranges(text, "CPUs")
@@ -90,9 +97,9 @@ def _cores(records: Sequence[Record], nodes: list[list[Record]]) -> Iterator[Fin
     sharing, example = list[Record](), ""
     starved: list[tuple[float, Record]] = []
     for node in nodes:
-        users = Counter(core for record in node for core in _cpus(record.cores))
-        if shared_cores := {core for core, number in users.items() if number > 1}:
-            sharing += [record for record in node if shared_cores & _cpus(record.cores)]
+        sharers, shared_cores = sharing_cores(node)
+        if sharers:
+            sharing += sharers
             example = example or f"on {node[0].host}, those of CPUs {format_ranges(shared_cores)}"
         for record in node:
             if record.gpu and record.loader_cores:

@@ -1,4 +1,4 @@
-"""Checks for ranks and nodes that are clearly slower than their peers, and for NCCL on a slow network.
+"""Checks for ranks that are clearly slower than their peers or get part of a core, and for a slow network.
 
 A rank's best measurement is compared with its peers' median, so that one noisy sample can't get it reported.
 """
@@ -7,9 +7,19 @@ import statistics
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 
-from lightning_distinit.doctor.checks.placement import sharing_gpus
-from lightning_distinit.doctor.records import Finding, Record
-from lightning_distinit.doctor.wording import few, figure, grouped, hosts, machines, numbers, sentence, who
+from lightning_distinit.doctor.checks.placement import sharing_cores, sharing_gpus
+from lightning_distinit.doctor.records import ENOUGH_CORE_SHARE, Finding, Record
+from lightning_distinit.doctor.wording import (
+    count,
+    few,
+    figure,
+    grouped,
+    hosts,
+    machines,
+    numbers,
+    sentence,
+    who,
+)
 
 #: How many times slower than its peers a rank must be to be reported. GPUs of one model differ by about a
 #: tenth, a busy sibling hyperthread halves a CPU's speed, and timings on a busy machine are noisier still.
@@ -58,6 +68,38 @@ def _compute(records: Sequence[Record]) -> Iterator[Finding]:
     if weak:
         fix = f"Check the CPUs' frequency and temperature. {_EXCLUDE}"
         yield _finding("slow-compute", weak, records, "computed at", "GFLOP/s of CPU time", _WAITS, fix)
+    yield from _core_shares(records, {record.rank for record, _, _ in starved})
+
+
+def _core_shares(records: Sequence[Record], reported: set[int]) -> Iterator[Finding]:
+    """This needs no peers, so it holds when all ranks are slow. It leaves out ranks that have a finding."""
+    short, quotas = list[Record](), list[str]()
+    for node in machines(records):
+        known = reported.union(numbers(sharing_cores(node)[0]))
+        low = [r for r in node if (r.core_share or 1) < ENOUGH_CORE_SHARE and r.rank not in known]
+        short += low
+        if low and (quota := low[0].cpu_quota) and quota < len(node):
+            quotas.append(f"On {low[0].host} it is {figure(quota)} CPUs, for {count(len(node), 'rank')}.")
+    if not short:
+        return
+    worst = min(short, key=lambda record: record.core_share or 1)
+    seen = f"{sentence(who(short))} got {'as little as ' * (len(short) > 1)}{worst.core_share:.0%} of a core"
+    if worst.gflops and worst.cpu_time_gflops:
+        seen += (
+            f": rank {worst.rank} computed at {figure(_best(worst))} GFLOP/s at best, against"
+            f" {figure(worst.cpu_time_gflops)} GFLOP/s while it had the core"
+        )
+    yield Finding(
+        "partial-core",
+        "warning",
+        numbers(short),
+        f"{seen}.",
+        f"Something else takes the rest of the time, so the rank computes and feeds any GPU slowly. {_WAITS}",
+        f"Raise the CPU quota (docker --cpus, or the pod's CPU limit). {quotas[0]}"
+        if quotas
+        else "Look with top for other processes on those CPUs, and for time that a hypervisor steals (st)."
+        " Ask for --exclusive nodes, and leave out --oversubscribe and --overlap.",
+    )
 
 
 def _copies(records: Sequence[Record]) -> Iterator[Finding]:

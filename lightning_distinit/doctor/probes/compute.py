@@ -7,10 +7,10 @@ from typing import Any
 
 import torch
 
+from lightning_distinit.doctor.records import ENOUGH_CORE_SHARE
+
 _INTERVAL_SECONDS = 0.3
 _MIN_INTERVALS, _MAX_INTERVALS = 3, 10
-#: A rank keeps measuring until it has had its CPU for this fraction of one interval, in case a load passes.
-_ENOUGH_CPU_FRACTION = 0.6
 _COPY_BYTES = 64 << 20
 
 
@@ -21,17 +21,20 @@ def on_cpu() -> dict[str, Any]:
     torch.set_num_threads(1)
     left, right, out = (torch.rand(size, size) for _ in range(3))
     torch.mm(left, right, out=out)
-    rates, by_cpu_time, best_fraction = list[float](), 0.0, 0.0
-    while len(rates) < (_MIN_INTERVALS if best_fraction >= _ENOUGH_CPU_FRACTION else _MAX_INTERVALS):
-        count, start, cpu_start = 0, time.perf_counter(), time.thread_time()
+    rates, shares, by_cpu_time, share = list[float](), [0.0], 0.0, 0.0
+    while len(rates) < (_MIN_INTERVALS if share >= ENOUGH_CORE_SHARE else _MAX_INTERVALS):
+        count, start = 0, time.perf_counter()
+        cpu_start, process_start = time.thread_time(), time.process_time()
         while (wall := time.perf_counter() - start) < _INTERVAL_SECONDS:
             torch.mm(left, right, out=out)
             count += 1
         cpu = time.thread_time() - cpu_start
         rates.append(count * work / wall)
         by_cpu_time = max(by_cpu_time, count * work / cpu if cpu else 0.0)
-        best_fraction = max(best_fraction, cpu / wall)
-    return {"gflops": rates, "cpu_time_gflops": by_cpu_time or None}
+        # The time that the doctor's own threads take is no loss to a job.
+        shares.append(min(1.0, (time.process_time() - process_start) / wall))
+        share = sorted(shares)[-2]  # Not the best: in its last interval, a rank's rivals may have finished.
+    return {"gflops": rates, "cpu_time_gflops": by_cpu_time or None, "core_share": share or None}
 
 
 def on_gpu(device: torch.device) -> dict[str, Any]:

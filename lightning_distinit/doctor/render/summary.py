@@ -1,11 +1,15 @@
 """The verdict and the labelled lines that the text and HTML reports share."""
 
+import signal
 import statistics
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from datetime import timedelta
 
+from lightning_distinit.doctor.checks.preemption import fatal_wrappers
 from lightning_distinit.doctor.diagnosis import Diagnosis
 from lightning_distinit.doctor.records import Record
+from lightning_distinit.doctor.signal_option import SignalOption
 from lightning_distinit.doctor.wording import count, few, figure, grouped, hosts, machines, size
 
 Lines = list[tuple[str, str]]
@@ -27,6 +31,7 @@ MEASURES = (
     Measure("host to GPU", "GB/s", lambda record: record.copy_gb_per_s, "slow-copy"),
     Measure("compute", "GFLOP/s", lambda record: max(record.gflops, default=None), "slow-compute"),
     Measure("by CPU time", "GFLOP/s", lambda record: record.cpu_time_gflops),
+    Measure("core share", "%", lambda record: 100 * (record.core_share or 0), "partial-core"),
 )
 
 
@@ -44,6 +49,7 @@ def sections(records: Sequence[Record]) -> dict[str, Lines]:
         "Agreement": _agreement(records),
         "Placement": _placement(records),
         "Speed": _speed(records),
+        "Preemption": _preemption(records),
     }
     kept = {title: [line for line in lines if line[1]] for title, lines in found.items()}
     return {title: lines for title, lines in kept.items() if lines}
@@ -129,3 +135,43 @@ def _speed(records: Sequence[Record]) -> Lines:
             spread = f" (median; {figure(low)} to {figure(high)})" if figure(low) != figure(high) else ""
             lines.append((measure.name, text + spread))
     return lines
+
+
+def _preemption(records: Sequence[Record]) -> Lines:
+    main = records[0]
+    guard = {True: "all ranks reached the coordinator", False: "off", None: ""}[main.has_monitor]
+    if not main.slurm_job:
+        return [("failure guard", guard)]
+    if main.seconds_left is not None:
+        limit = f"{timedelta(seconds=main.seconds_left)} left"
+    else:
+        limit = "none" if main.has_time_limit is False else "unknown"
+    if main.is_batch_job is False:
+        requeue = "not possible: Slurm requeues only sbatch's jobs"
+    else:
+        answers = {True: "scontrol answers, and Slurm allows it", False: "not allowed without --requeue"}
+        requeue = "unknown" if main.may_requeue is None else answers[main.may_requeue]
+    option = SignalOption.parse(main.signal_option)
+    fatal = {
+        one.name: dict.fromkeys(name for record in records for name in fatal_wrappers(record, one))
+        for one in (signal.SIGTERM, option.signal if option else signal.SIGUSR1)
+    }
+    return [
+        ("failure guard", guard),
+        ("time limit", limit),
+        ("signal", _signal(option) if main.is_batch_job else ""),
+        (
+            "wrappers",
+            "; ".join(f"{one} would kill {few(list(names))}" for one, names in fatal.items() if names),
+        ),
+        ("requeue", requeue),
+        ("KillWait", "" if main.kill_wait_s is None else f"{main.kill_wait_s} s from SIGTERM to SIGKILL"),
+    ]
+
+
+def _signal(option: SignalOption | None) -> str:
+    if option is None:
+        return "none in the batch script, and Slurm doesn't show one from sbatch's command line"
+    name = option.signal.name
+    text = f"{name}{' to the batch script' * option.is_for_batch_shell}, {option.seconds} s before the limit"
+    return text if name in ("SIGUSR1", "SIGTERM") else f"{text}; the script needs requeue_signal='{name}'"
