@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import signal
 import sys
 from collections.abc import Callable
 from pathlib import Path
@@ -35,8 +36,11 @@ def register(add_parser: Callable[..., argparse.ArgumentParser]) -> None:
 
 def _run(options: argparse.Namespace) -> None:
     from lightning_distinit.doctor import rank, spawn
+    from lightning_distinit.doctor.probes import slurm_job
     from lightning_distinit.launch import current_launch
 
+    if slurm_job.own_job():  # In a short job the requeue signal comes at once, and the report must say so.
+        signal.signal(signal.SIGUSR1, signal.SIG_IGN)
     _check_numbers(options.ranks, options.timeout)
     settings = rank.Settings(options.timeout, options.json, options.html)
     try:

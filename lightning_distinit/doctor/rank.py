@@ -34,7 +34,6 @@ class Settings:
 def run(launch: Launch, settings: Settings, *, is_spawned: bool = False) -> NoReturn:
     """Exit the process at the end, because the main thread may still be stuck in a collective."""
     signal.signal(signal.SIGINT, signal.SIG_DFL)
-    ignore_requeue_signal()
     os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")  # Silences warnings about closed stores.
     output = Output(settings.json, settings.html)
     recorder = Recorder(_first_record(launch))
@@ -79,12 +78,6 @@ def run(launch: Launch, settings: Settings, *, is_spawned: bool = False) -> NoRe
         recorder.update(error=_describe(error), network=log.network())
     thread.join()
     raise AssertionError("the watchdog ends the process")
-
-
-def ignore_requeue_signal() -> None:
-    """In a short job it comes at once, and must not end the doctor before that has said so."""
-    if slurm_job.own_job():
-        signal.signal(signal.SIGUSR1, signal.SIG_IGN)
 
 
 def report_launch_error(error: LaunchError, settings: Settings) -> int:

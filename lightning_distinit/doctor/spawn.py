@@ -32,7 +32,6 @@ def default_count() -> int:
 
 def run(count: int, settings: rank.Settings) -> int:
     launches = plan(publishing.claim_launch(), count)
-    rank.ignore_requeue_signal()
     for signum in (signal.SIGINT, signal.SIGTERM):
         signal.signal(signum, lambda number, _: sys.exit(128 + number))
     children: list[subprocess.Popen[bytes]] = []

@@ -165,6 +165,9 @@ def test_a_rank_that_cannot_start_its_monitor_is_named_and_slurm_is_only_asked(r
     first, second = slurm_ranks(2, SLURM_TASK_PID=1, SLURM_JOB_END_TIME=int(time.time()) + 3600)
     ranks.start([first])
     ranks.start([second], first=doctor_script.lose_python)
+    while ranks.is_running(0) and not (ranks.folder / "scontrol.calls").exists():
+        time.sleep(0.01)
+    os.kill(ranks.pids[0], signal.SIGUSR1)  # As Slurm does in a job that is shorter than its warning.
     report = ranks.finish(0)
     assert findings(report) == [("no-monitor", [0, 1])]
     assert "rank 1 can't start its monitor" in report["findings"][-1]["seen"]

@@ -14,6 +14,7 @@ from lightning_distinit.run import slurm
 
 _SECONDS_FOR_SCONTROL = 15.0
 _LAST_SIGNAL = 31
+_KNOWN_AS = {"pt_elastic": "torchrun", "slurm_script": "the batch script"}
 
 
 def own_job() -> str | None:
@@ -30,8 +31,8 @@ def signal_path(*, is_spawned: bool) -> dict[str, Any]:
     wrappers: dict[str, list[int]] = {}
     # The doctor that has started this rank stands for the script, which would be a rank itself.
     for ancestor in process.ancestors[is_spawned : lineage.index(task.pid)]:
-        survived = survived_signals(ancestor.pid)
-        wrappers[ancestor.name] = [one for one in wrappers.get(ancestor.name, survived) if one in survived]
+        name, survived = _KNOWN_AS.get(ancestor.name, ancestor.name), survived_signals(ancestor.pid)
+        wrappers[name] = [one for one in wrappers.get(name, survived) if one in survived]
     is_batch_script = task.name == "slurm_script" or task.parent_title.endswith(".batch]")
     return {"wrappers": wrappers, "is_in_step": not is_batch_script}
 
