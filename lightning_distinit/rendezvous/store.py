@@ -25,6 +25,8 @@ from lightning_distinit.rendezvous.polling import poll
 _CONNECT_TIMEOUT = timedelta(seconds=30)
 _LOOK_ELSEWHERE_AFTER = 3.0
 _WARN_OF_TAKEN_PORT_AFTER = 5.0
+#: For each rank. While a large job connects, rank 0's own store is slow to answer, like a stranger.
+_SECONDS_TO_ACCEPT = 0.02
 _SECONDS_TO_TELL = 10.0
 _MOST_HOSTS = 65_536
 _log = logging.getLogger("lightning_distinit")
@@ -78,6 +80,7 @@ def find_store(launch: Launch, key: str | None, timeout: float, *, is_port_free:
     # One rank of each node speaks for it. On rank 0's node, that has to be the next one.
     speaks = not launch.local_rank or launch.rank == 1
     may_warn = speaks and is_port_free and bool(expected)
+    warn_after = _WARN_OF_TAKEN_PORT_AFTER + launch.world_size * _SECONDS_TO_ACCEPT
     error_store = Endpoint(expected[0].host, _error_port(launch)) if expected and launch.job else None
     pollers = 1 if launch.hosts else launch.world_size  # A search must get through its hosts.
     for waited in poll(timeout, lambda: _describe(launch), announce=speaks, pollers=pollers):
@@ -90,7 +93,7 @@ def find_store(launch: Launch, key: str | None, timeout: float, *, is_port_free:
                 return StoreHandle(store, endpoint.host, endpoint.port, endpoint.remote_ip)
         if error_store and waited > _LOOK_ELSEWHERE_AFTER:
             _raise_rank_0s_error(error_store, launch)
-        if may_warn and expected[0].seconds_open > _WARN_OF_TAKEN_PORT_AFTER:
+        if may_warn and expected[0].seconds_open > warn_after:
             may_warn = False
             _log.warning(
                 "lightning-distinit: Something listens at %s:%d, but rank 0 has not joined there. If another"

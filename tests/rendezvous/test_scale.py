@@ -10,6 +10,7 @@ from benchmarks.rendezvous import CountedStore
 from lightning_distinit.errors import LaunchError
 from lightning_distinit.launch import Launch
 from lightning_distinit.rendezvous.exchange import Rendezvous
+from lightning_distinit.rendezvous.store import Endpoint, find_store
 from tests.support.processes import ROOT, run
 
 
@@ -25,6 +26,18 @@ def test_a_rank_of_a_large_job_polls_rarely_and_learns_who_is_missing_from_one_r
     with pytest.raises(LaunchError, match="waiting for rank 777 of 2048 to arrive"):
         rendezvous.exchange(None, list)
     assert store.requests < 20
+
+
+@pytest.mark.parametrize(("world_size", "is_suspicious"), [(8, True), (1024, False)])
+def test_a_store_that_is_slow_to_answer_a_large_job_is_not_taken_for_a_stranger(
+    monkeypatch, caplog, world_size, is_suspicious
+):
+    monkeypatch.setattr(Endpoint, "store_with", lambda *_: None)
+    monkeypatch.setattr(Endpoint, "seconds_open", 10.0)
+    launch = Launch("torchrun", 1, world_size, main_address="127.0.0.1", main_port=1)
+    with pytest.raises(LaunchError, match="Gave up"):
+        find_store(launch, "key", 0.01, is_port_free=True)
+    assert ("Something listens" in caplog.text) == is_suspicious
 
 
 @pytest.mark.slow
