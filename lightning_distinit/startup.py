@@ -7,7 +7,7 @@ import socket
 import sys
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import asdict, dataclass
 from datetime import timedelta
 from functools import partial
@@ -65,16 +65,15 @@ def start_rank(session: Session, config: StartConfig) -> tuple[Launch, torch.dev
         teardown.destroy_lone_group()
     if usual.type == "cuda" and dist.is_initialized():
         torch.cuda.set_device(backends.group_device() or usual)  # The ranks will join through the group.
-    with _joining(session, config):
-        joined = join(
-            session,
-            launch,
-            config.request,
-            config.timeout,
-            backend=config.backend,
-            gpus=[identity.identify(device.index or 0) for device in devices] if usual.type == "cuda" else (),
-            cpus=format_ranges(session.binding.allowed_cpus()),
-        )
+    joined = join(
+        session,
+        launch,
+        config.request,
+        config.timeout,
+        backend=config.backend,
+        gpus=[identity.identify(device.index or 0) for device in devices] if usual.type == "cuda" else (),
+        cpus=format_ranges(session.binding.allowed_cpus()),
+    )
     assert session.launch is not None
     launch, assignment = session.launch, joined.assignment
     if notice := start_monitors(
@@ -161,13 +160,6 @@ def explain(session: Session, error: BaseException) -> None:
     """Add the likely cause to an error of NCCL's."""
     if not session.sees_all_gpus and "SLURM_JOB_ID" in os.environ:
         nccl.explain_hidden_gpus(error)
-
-
-def _joining(session: Session, config: StartConfig) -> AbstractContextManager[None]:
-    """The monitors of an earlier run can tell if a rank never comes, unless a new one has its place."""
-    monitor, known = session.monitor, {getattr(child, "pid", None) for child in session.child_ranks}
-    is_same_job = monitor and monitor.world_size == config.launch.world_size and known >= set(config.children)
-    return monitor.joining() if monitor and is_same_job else nullcontext()
 
 
 def _abandon_inherited_group(session: Session) -> None:

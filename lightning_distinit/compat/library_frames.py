@@ -7,6 +7,7 @@ LOG_DIR = "log_dir"
 SYNC_DIST = "sync_dist"
 METRIC = "Metric.compute"
 GRADIENTS = "gradients"
+START = "start of a run"
 
 #: Calls that hide a collective, by the end of the file's path and the function's name.
 HIDDEN_COLLECTIVES = {
@@ -18,6 +19,7 @@ HIDDEN_COLLECTIVES = {
     ("/logger_connector/result.py", "compute"): SYNC_DIST,
     ("/torchmetrics/metric.py", "sync"): METRIC,
     ("/torch/autograd/__init__.py", "backward"): GRADIENTS,
+    ("/lightning_distinit/startup.py", "start_rank"): START,
 }
 #: Every function of this file that takes long is waiting for other ranks.
 C10D = "/torch/distributed/distributed_c10d.py"

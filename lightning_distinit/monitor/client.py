@@ -166,15 +166,6 @@ class MonitorClient:
         return c10d.collective_count() == self._awaited_at
 
     @contextmanager
-    def joining(self) -> Iterator[None]:
-        """Surrounds a rendezvous that needs every rank of this job."""
-        self._inspector.is_joining = True
-        try:
-            yield
-        finally:
-            self._inspector.is_joining = False
-
-    @contextmanager
     def saving(self) -> Iterator[None]:
         """Meanwhile the job doesn't count as stalled, and a failure leaves this rank time to finish."""
         self._block_if_job_failed()

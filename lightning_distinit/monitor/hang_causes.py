@@ -4,7 +4,6 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 
 from lightning_distinit.compat import library_frames
-from lightning_distinit.monitor import snapshot
 from lightning_distinit.monitor.hang_report import RankGroup
 from lightning_distinit.monitor.messages import Snapshot
 from lightning_distinit.ranges import name_ranks
@@ -58,6 +57,11 @@ def _lone_call(snapshots: Mapping[int, Snapshot], groups: Sequence[RankGroup]) -
             continue
         if call == library_frames.SAVE:
             yield f"A checkpoint must be saved by a call on every rank, not only on {who}."
+        elif call == library_frames.START:
+            yield (
+                f"A Trainer of several ranks must be run on every rank, not only on {who}. To test on one rank,"
+                " do so in a script of its own."
+            )
         elif call == library_frames.LOG_DIR:
             yield f"trainer.log_dir is a broadcast, so it must be read on every rank, not only on {who}."
         elif call == library_frames.METRIC:
@@ -94,8 +98,6 @@ def _unknown_cause(groups: Sequence[RankGroup]) -> str:
         return "Every rank must pass tensors of the same size to this collective."
     if odd is None:
         return f"Some ranks seem to have more batches than others. {_EVEN_OUT}"
-    if odd.operation == snapshot.RENDEZVOUS:
-        return f"A Trainer of several ranks must be run on every rank, not only on {name_ranks(odd.ranks)}."
     is_counted = any(one.first.loop.batch_counts for one in groups)
     return f"{odd.operation} must be called on every rank, not only on {name_ranks(odd.ranks)}." + (
         " This also happens if some ranks have fewer batches." if has_gradients and not is_counted else ""

@@ -39,7 +39,7 @@ def is_abandoned(snapshots: Iterable[Snapshot]) -> bool:
         # gloo raises when a peer's connection closes, so this needs no record of the peer's.
         is_cut_off = one.state == snapshot.BROKEN and bool(awaited or not one.collectives)
         is_ahead = any(each.number > last.get(each.backend, each.number) for each in awaited)
-        if is_cut_off or is_ahead or one.operation == snapshot.RENDEZVOUS:
+        if is_cut_off or is_ahead:
             return True
     return False
 

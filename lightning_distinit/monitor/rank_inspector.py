@@ -27,8 +27,6 @@ class RankInspector:
         self.loop_state: Callable[[], LoopState] = LoopState
         self.broken_by: BaseException | None = None
         """The error of a collective, while the rank waits to hear what has caused it."""
-        self.is_joining = False
-        """Whether the main thread is at a rendezvous of all ranks."""
         self.still_for = 0.0
         """Seconds since the rank last moved."""
         self._world_size = world_size
@@ -78,7 +76,7 @@ class RankInspector:
         operation = first.operation if first else stacks.collective_of(stack)
         return replace(
             found,
-            operation=snapshot.RENDEZVOUS if self.is_joining else operation,
+            operation=operation,
             site=stacks.site_of(first.frames) if first and first.frames else found.site,
             metric=lightning_results.metric_being_synced(frame for frame, _ in frames),
             collectives=self._collectives(entries, [e for e in held_by if _holds_rank(e, stack)]),
@@ -99,7 +97,7 @@ class RankInspector:
     def _is_held(self, counters: list[tuple[int, int]]) -> bool:
         cpu_time, earlier = time.process_time(), self._cpu_time
         self._cpu_time = cpu_time
-        if self.is_joining or introspection.is_in_collective():
+        if introspection.is_in_collective():
             return True
         if not counters:  # There is no record. A backward pass that uses no CPU is waiting for gradients.
             is_idle = cpu_time - earlier < _BUSY_SHARE_OF_CPU * _SECONDS_BETWEEN_LOOKS

@@ -18,8 +18,6 @@ SILENT = "not answering"
 
 #: Those in which a rank is held by a collective.
 BLOCKED = (WAITING, BROKEN, ABORTED)
-#: The name of the wait for all ranks at the start of a run.
-RENDEZVOUS = "rendezvous"
 
 
 @dataclass(frozen=True)

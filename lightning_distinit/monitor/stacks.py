@@ -28,7 +28,9 @@ def site_of(stack: Sequence[Frame]) -> Site:
         for (ending, name), call in library_frames.HIDDEN_COLLECTIVES.items()
         if function == name and file.endswith(ending)
     ]
-    others = [name for file, _, name in inside if not library_frames.PLUMBING.search(file)]
+    others = [
+        name for file, _, name in inside if name[:1].isalpha() and not library_frames.PLUMBING.search(file)
+    ]
     via = "" if calls or not others else others[-1]
     return Site(_describe(stack[users[-1]]) if users else "", calls[0] if calls else "", via)
 

@@ -350,7 +350,9 @@ def test_a_survivors_logger_is_flushed(start, tmp_path):
     [
         (1, idle, "running", ("actions", "idle")),
         pytest.param(0, hold_gil, "holding the GIL", ("actions", "hold_gil"), marks=pytest.mark.slow),
-        pytest.param(0, [partial(kill, signal.SIGSTOP), idle], "stopped", ("actions", "kill"), marks=pytest.mark.slow),
+        pytest.param(
+            0, [partial(kill, signal.SIGSTOP), idle], "stopped", ("actions", "kill"), marks=pytest.mark.slow
+        ),
     ],
 )
 def test_a_stall_names_the_rank_that_fell_behind(start, rank, action, state, frame):

@@ -61,6 +61,9 @@ def use_forks():
 def fork_in_c():
     """As a library does whose exec fails. The child keeps the rank's exit handlers and sockets."""
     libc = ctypes.PyDLL(None)
+    # Unlike a library's child, ours runs a line of Python, and would hand the GIL to a thread that it lacks.
+    sys.setswitchinterval(100)
+    time.sleep(0.05)
     for _ in range(2):
         if (child := libc.fork()) == 0:
             libc.exit(127)

@@ -52,7 +52,6 @@ DEADLOCKS = {
     "a rank has exited": [*exits(0, nccl(EARLIER)), *waits([1, 2], nccl(GRADIENTS))],
     "it exits later": [*waits([1, 2], nccl(GRADIENTS)), 30, *exits(0, nccl(EARLIER))],
     "gloo has lost it": [*exits(0), *waits([1, 2], GRADIENTS, state=s.BROKEN)],
-    "it will miss the rendezvous": [*exits(0), *waits([1, 2], operation=s.RENDEZVOUS)],
 }
 UNPROVEN = {
     "one long collective": waits(range(3), GRADIENTS),

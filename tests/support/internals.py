@@ -81,6 +81,13 @@ def set_deadline(name, seconds):
     _replace(deadlines, name, seconds)
 
 
+def drop_the_record_of_collectives():
+    """As in a torch that keeps none."""
+    from lightning_distinit.compat import flight_recorder
+
+    _replace(flight_recorder, "_DUMPS", ())
+
+
 def collectives_so_far():
     from lightning_distinit.compat import c10d
 

@@ -19,6 +19,9 @@ needs_named_gloo_threads = pytest.mark.skipif(
     _is_before("torch", "2.13"),
     reason="The test finds gloo's socket thread by its name. It has one in torch 2.13, and none in 2.6.",
 )
+needs_gloo_record = pytest.mark.skipif(
+    _is_before("torch", "2.8"), reason="torch keeps a record of gloo's collectives only since 2.8."
+)
 needs_sigterm_broadcast = pytest.mark.skipif(
     _is_before("lightning", "2.5.2"),
     reason="Lightning broadcasts its SIGTERM flag before each step only since 2.5.2.",
