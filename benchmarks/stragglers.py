@@ -83,10 +83,10 @@ def simulate():
     alarms = (f"False alarms, {ranks} ranks, {steps:,} steps" for ranks, steps, _ in sizes)
     print("| Noise |", " | ".join(alarms), "| Found at 1.25 times | Found at 2 times |")
     for name, noise in NOISE.items():
-        cells = [
-            f"{sum(bool(named_in_simulated_fit(generator, noise, ranks, steps)) for _ in range(fits))} of {fits:,}"
-            for ranks, steps, fits in sizes
-        ]
+        cells = []
+        for ranks, steps, fits in sizes:
+            named = [named_in_simulated_fit(generator, noise, ranks, steps) for _ in range(fits)]
+            cells.append(f"{sum(map(bool, named))} of {fits:,}")
         for slowdown in (1.25, 2):
             found = sum(
                 named_in_simulated_fit(generator, noise, 2, 2000, slowdown) == {0} for _ in range(100)

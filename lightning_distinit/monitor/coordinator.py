@@ -25,11 +25,13 @@ from lightning_distinit.monitor.outcome import OutcomeFile
 from lightning_distinit.monitor.state import JobState
 from lightning_distinit.monitor.wire import encode
 
-_TICK = 0.2
+_TICK, _LARGE_JOBS_TICK = 0.2, 0.5
 _SECONDS_BETWEEN_SILENCE_CHECKS = 2.0
 _SECONDS_BETWEEN_OUTCOMES = 30.0
 #: The policies look at every rank, so in a large job they must not run after every message.
-_SHARE_FOR_POLICIES = 0.05
+_SHARE_FOR_POLICIES = 0.03
+#: Waking up costs more than reading a message, so a large job's heartbeats are read in batches.
+_SECONDS_TO_COLLECT = 0.02
 _SECONDS_TO_JOIN = 60.0
 _LONGEST_HELLO = 1024
 _SPARE_CONNECTIONS = 64
@@ -57,20 +59,23 @@ class Coordinator:
         self._listener.setblocking(False)
         self._selector.register(self._listener, selectors.EVENT_READ)
         ticked, next_decision, has_news = time.monotonic(), 0.0, False
+        tick = _LARGE_JOBS_TICK if self._job.lag else _TICK
         while self._is_needed():
-            timeout = min(_TICK, max(0.0, next_decision - time.monotonic())) if has_news else _TICK
+            timeout = min(tick, max(0.0, next_decision - time.monotonic())) if has_news else tick
             for key, _ in self._selector.select(timeout):
                 if not isinstance(key.fileobj, Connection):
                     self._accept()
                 elif key.fileobj.fileno() >= 0:
                     has_news |= self._read(key.fileobj)
-            if (elapsed := time.monotonic() - ticked) >= _TICK:
+            if (elapsed := time.monotonic() - ticked) >= tick:
                 ticked, has_news = ticked + elapsed, True
                 self._job.advance(min(elapsed, 1.0))  # Time spent suspended doesn't count.
                 self._backlogged = {connection for connection in self._backlogged if not connection.flush()}
                 self._check_silence()
             if has_news and (time.monotonic() >= next_decision or not self._rank_of):
                 has_news, next_decision = False, time.monotonic() + self._decide()
+            if self._job.lag and len(self._joined) == self._world_size:
+                time.sleep(_SECONDS_TO_COLLECT)
         self._outcome.write(self._job)
 
     def _decide(self) -> float:
@@ -102,7 +107,9 @@ class Coordinator:
         if self._job.now - self._checked_at >= _SECONDS_BETWEEN_SILENCE_CHECKS:
             self._checked_at = self._job.now
             for connection, rank in self._rank_of.items():
-                self._job.receive(rank, Silent(connection.is_silent))
+                state, is_silent = self._job.ranks.get(rank), connection.is_silent
+                if state and is_silent != (state.silent_since is not None):
+                    self._job.receive(rank, Silent(is_silent))
 
     def _accept(self) -> None:
         try:

@@ -59,8 +59,8 @@ def _lone_call(snapshots: Mapping[int, Snapshot], groups: Sequence[RankGroup]) -
             yield f"A checkpoint must be saved by a call on every rank, not only on {who}."
         elif call == library_frames.START:
             yield (
-                f"A Trainer of several ranks must be run on every rank, not only on {who}. To test on one rank,"
-                " do so in a script of its own."
+                f"A Trainer of several ranks must be run on every rank, not only on {who}. To test on one"
+                " rank, do so in a script of its own."
             )
         elif call == library_frames.LOG_DIR:
             yield f"trainer.log_dir is a broadcast, so it must be read on every rank, not only on {who}."

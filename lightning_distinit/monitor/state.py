@@ -42,7 +42,7 @@ from lightning_distinit.monitor.messages import (
 from lightning_distinit.monitor.snapshot import ABORTED
 from lightning_distinit.monitor.stragglers import StepStatistics
 
-_HEARTBEATS_A_SECOND = 2000
+_HEARTBEATS_A_SECOND = 1000
 _MOST_REPORTS = 16
 
 

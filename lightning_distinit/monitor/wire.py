@@ -5,12 +5,13 @@ Nothing that is read is ever unpickled or run. A line is checked against its cla
 
 import json
 from dataclasses import fields
-from functools import lru_cache
+from functools import cache, lru_cache
 from typing import Any, get_args
 
 from lightning_distinit.monitor.messages import Message
 
 _CLASSES = {kind.__name__: kind for kind in Message.__subclasses__()}
+_fields = cache(fields)
 
 
 def encode(message: Message) -> bytes:
@@ -32,7 +33,7 @@ def _checked(value: Any, annotation: Any) -> Any:
     if type(value) is annotation or (annotation is float and type(value) is int):
         return value
     if type(value) is list and (arguments := get_args(annotation)):
-        return tuple(_checked(item, arguments[0]) for item in value)
+        return tuple([item if type(item) is arguments[0] else _checked(item, arguments[0]) for item in value])
     if type(value) is dict:  # Unless the annotation is a dataclass, this raises a TypeError too.
-        return annotation(*(_checked(value[field.name], field.type) for field in fields(annotation)))
+        return annotation(*[_checked(value[field.name], field.type) for field in _fields(annotation)])
     raise TypeError(value)

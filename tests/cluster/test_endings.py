@@ -1,16 +1,34 @@
 """Endings that need a real scheduler or a real network."""
 
 import os
+import re
 import shlex
+import signal
+import time
+from contextlib import ExitStack
 from functools import partial
+from pathlib import Path
 
 import pytest
 
+import lightning_distinit
+from lightning_distinit.cgroups import cgroup_folders
 from tests.ending.job import scenario_command, take_history
-from tests.support.actions import boom, carry_on, hold_gil, idle, kill, wait_for, wait_for_agreed_stop
+from tests.support.actions import (
+    barrier,
+    boom,
+    carry_on,
+    hold_gil,
+    idle,
+    kill,
+    wait_for,
+    wait_for_agreed_stop,
+)
+from tests.support.scripts import python
 
 pytestmark = pytest.mark.cluster
 
+LIMITS = ("memory.max", "memory.limit_in_bytes")
 TRAINING = "until test -e history.1; do sleep 0.1; done"
 
 
@@ -32,6 +50,47 @@ def test_a_failure_under_mpi(cluster, launcher):
     finished = cluster.attempt(f"{launcher} -n 2 {scenario(at={'step2': {'1': boom, '0': idle}})}")
     assert finished.status != 0
     assert "[rank 0] lightning-distinit: ending the job: rank 1 on" in finished.output
+
+
+def test_a_deadlock_across_nodes(cluster):
+    finished = cluster.attempt(f"srun -N3 -n3 --kill-on-bad-exit {scenario(at={'step2': {'1': barrier}})}")
+    assert finished.status != 0
+    assert re.search(r"\n  rank 1 on node02 +barrier .*\n  ranks 0,2 +all_reduce ", finished.output), (
+        finished.output
+    )
+
+
+@pytest.fixture
+def cgroup():
+    """One of 1 GiB, inside this process's own."""
+    parent = next(one for one in cgroup_folders("memory", Path("/proc/self")) if any(one.glob("memory.*")))
+    folder = parent / f"test-{os.getpid()}"
+    with ExitStack() as undo:
+        try:
+            folder.mkdir()
+            undo.callback(folder.rmdir)
+            next(one for name in LIMITS if (one := folder / name).exists()).write_text(str(2**30))
+        except (OSError, StopIteration):
+            pytest.skip("This process may not make a memory cgroup.")
+        yield folder
+
+
+def join_and_fill(folder):
+    (folder / "cgroup.procs").write_text(str(os.getpid()))
+    lightning_distinit.init("gloo")
+    held = []
+    while lightning_distinit.get_rank() == 1:
+        held.append(b"x" * 2**25)
+        time.sleep(0.05)
+    barrier()
+
+
+def test_a_rank_that_outgrows_its_cgroup(cgroup, start):
+    job = start(command=python(join_and_fill, cgroup))
+    assert job.finish() == [1, -signal.SIGKILL], job.output
+    assert re.search(
+        r"rank 1 on \S+ was killed by SIGKILL for lack of memory: .* limit of 1.0 GiB", job.output
+    )
 
 
 @pytest.mark.timeout(420)

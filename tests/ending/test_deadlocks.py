@@ -32,7 +32,8 @@ def read_log_dir():
 
 
 def gather():
-    current_trainer().lightning_module.all_gather(torch.ones(1))
+    module = current_trainer().lightning_module
+    module.all_gather(torch.ones(1, device=module.device))
 
 
 def log_extra():
@@ -97,7 +98,8 @@ def on_rank_0(action, place="step2", **plan):
 
 def line_of(function):
     """The row of rank 0, which must come first."""
-    return rf"at step \d+\n  rank 0 on \S+ .* {function.__module__.split('.')[-1]}.py:\d+ in {function.__name__}: "
+    file = function.__module__.rpartition(".")[2]
+    return rf"at step \d+\n  rank 0 on \S+ .* {file}.py:\d+ in {function.__name__}: "
 
 
 CASES = {

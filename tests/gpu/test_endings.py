@@ -1,11 +1,15 @@
 """The endings again, with two real NCCL ranks on one GPU."""
 
+import json
+import re
 import signal
 
 import pytest
 import torch
 
+from tests.ending import test_deadlocks, test_outcome
 from tests.ending.job import take_history
+from tests.ending.scenario import current_trainer
 from tests.ending.test_failures import BUG, HOW, assert_all_name, at
 from tests.ending.test_healthy import CASES, assert_healthy
 from tests.ending.test_preemption import ENDLESS, SAVE, stopped_at
@@ -51,6 +55,27 @@ def test_a_stall(start):
     job = start(launcher="nccl", strategy={"stall_timeout": 15}, at={"step2": {"1": idle}})
     assert 0 not in job.finish()
     assert_all_name(job, [0, 1], 1, "fell behind")
+
+
+@pytest.mark.parametrize("name", ["a gather", "log_dir", "sync_dist", "uneven shards"])
+def test_a_deadlock(start, name):
+    plan, patterns = test_deadlocks.CASES[name]
+    job = start(launcher="nccl", **plan)
+    assert any(job.finish()), job.output
+    assert all(re.search(pattern, job.output) for pattern in patterns), job.output
+
+
+def keep_the_gpu_busy():
+    """Only the GPU is slow: the host runs ahead."""
+    current_trainer().lightning_module.layer.register_forward_hook(lambda *_: torch.cuda._sleep(10**8))
+
+
+def test_a_slow_gpu_is_named_by_events(start):
+    at = {"setup": {"1": keep_the_gpu_busy}}
+    job = start(launcher="nccl", at=at, samples=800, trainer={"max_epochs": 1}, strategy=test_outcome.REPORT)
+    assert job.finish(120) == [0, 0], job.output
+    (slow,) = json.loads((job.folder / "reports/outcome.json").read_text())["slow_ranks"]
+    assert (slow["rank"], slow["phase"]) == (1, "computing")
 
 
 def test_the_timeout_ends_a_collective_whose_peer_has_stalled(start):

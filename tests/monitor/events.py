@@ -1,7 +1,7 @@
 """Plays what three ranks report to the real policies, in no time.
 
-An event is (rank, message), or a number of seconds that pass. A ``Snapshot`` with the number ``ANSWER`` is not
-sent at once: it is what that rank answers from then on.
+An event is (rank, message), or a number of seconds that pass. A ``Snapshot`` with the number ``ANSWER`` is
+not sent at once: it is what that rank answers from then on.
 """
 
 from dataclasses import replace
