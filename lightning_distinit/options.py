@@ -10,7 +10,7 @@ from datetime import timedelta
 from difflib import get_close_matches
 from numbers import Real
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 from lightning_distinit.errors import shorten
 from lightning_distinit.gpu.l2 import SIZES
@@ -20,6 +20,7 @@ from lightning_distinit.placement.affinity import Affinity, check_affinity
 
 #: The type of an argument that is a length of time. LightningCLI accepts only what this names.
 Duration: TypeAlias = timedelta | float | str
+ConsistencyChecks: TypeAlias = bool | Literal["error"]
 
 # H:MM:SS, after any days as Python ("1 day, ") or Slurm ("1-") writes them.
 _CLOCK = re.compile(r"(?:(\d+)(?: days?, |-))?(\d+):([0-5]\d):([0-5]\d(?:\.\d+)?)")
@@ -40,6 +41,7 @@ class Options:
     preemption_checkpoint: str | Path | None = None
     exact_resume: bool = True
     report_file: Path | None = None
+    consistency_checks: ConsistencyChecks = True
 
     @classmethod
     def parse(cls, **given: Any) -> "Options":
@@ -53,6 +55,7 @@ class Options:
             "preemption_checkpoint": _parse_checkpoint_path,
             "exact_resume": parse_switch,
             "report_file": _parse_report_path,
+            "consistency_checks": _parse_checks,
         }
         options = cls(**{name: parsers[name](name, value) for name, value in given.items()})
         for name in GUARDS_OPTIONS:
@@ -144,6 +147,13 @@ def _parse_l2_size(name: str, value: object) -> int | str | None:
         if str(value) == str(choice):
             return choice
     raise ValueError(f"{name}={shorten(repr(value))} is not a choice. Use 'auto', 32, 64, 128 or None.")
+
+
+def _parse_checks(name: str, value: object) -> ConsistencyChecks:
+    word = str(value).strip().lower()
+    if word not in (*_TRUE, *_FALSE, "error"):
+        raise ValueError(f"{name}={shorten(repr(value))} is not a choice. Use True, False or 'error'.")
+    return "error" if word == "error" else word in _TRUE
 
 
 def _parse_optional_duration(name: str, value: object) -> timedelta | None:

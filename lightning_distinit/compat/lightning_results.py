@@ -1,0 +1,51 @@
+"""What a module has logged, read without the collectives that ``trainer.callback_metrics`` would start."""
+
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import partial
+from typing import Any
+
+import torch.distributed as dist
+
+from lightning_distinit.compat.patching import patch_method
+
+#: The name that Lightning gives the barrier between restoring a checkpoint and running the loop.
+BARRIER_BEFORE_LOOP = "run-stage"
+
+
+def before_epoch_reductions(undo: ExitStack, trainer: Any, action: Callable[[bool], None]) -> None:
+    """Call ``action(False)`` after a loader's last batch, and ``action(True)`` after the epoch's hooks.
+
+    Lightning then reduces what has been logged there. No public hook runs before the first of these.
+    """
+    connector = getattr(trainer, "_logger_connector", None)
+
+    def call(original: Callable[[], None], is_after_hooks: bool) -> None:
+        action(is_after_hooks)
+        original()
+
+    for name, is_after_hooks in (("epoch_end_reached", False), ("on_epoch_end", True)):
+        if original := getattr(connector, name, None):
+            patch_method(undo, connector, name, partial(call, original, is_after_hooks))
+
+
+def synced_names(trainer: Any, *, from_epoch_hooks: bool = False) -> dict[str, list[str]]:
+    """Those that all ranks reduce together, in that order: at each step, and at the end of the epoch."""
+    names: dict[str, list[str]] = {}
+    for _, entry in trainer._results.valid_items():
+        meta, sync = entry.meta, entry.meta.sync
+        is_among_all = sync.should and not sync.rank_zero_only and sync.group in (None, dist.group.WORLD)
+        if entry.is_tensor and is_among_all and meta.fx.endswith("_epoch_end") == from_epoch_hooks:
+            for when in filter(partial(getattr, meta), ("on_step", "on_epoch")):
+                names.setdefault(when, []).append(str(meta.name))
+    return names
+
+
+def loader_index(trainer: Any) -> int | None:
+    index: int | None = trainer._results.dataloader_idx
+    return index
+
+
+def latest_value(trainer: Any, name: str) -> Any:
+    """As a callback has last seen it, or ``None``."""
+    return trainer._logger_connector._callback_metrics.get(name)

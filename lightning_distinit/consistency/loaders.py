@@ -1,0 +1,55 @@
+"""What must be the same on all ranks about a loader that deals one data set out to them."""
+
+from collections import deque
+from collections.abc import Iterator
+from typing import Any
+
+from torch.utils.data import Dataset, DistributedSampler, Sampler, Subset, SubsetRandomSampler
+
+from lightning_distinit.consistency.exchange import digest
+
+_MOST_PARTS, _INDICES = 256, 1024
+_KNOWN_PACKAGES = ("torch", "lightning", "lightning_fabric", "pytorch_lightning")
+
+
+def of_loader(loader: Any, name: str, shares: int) -> dict[str, object]:
+    """Empty unless the loader takes one of ``shares`` parts of its data set. It loads no sample."""
+    sampler, batches = distributed_sampler(loader, shares), getattr(loader, "batch_sampler", None)
+    is_accelerates = type(batches).__name__ == "BatchSamplerShard"
+    if sampler is None and not (is_accelerates and getattr(batches, "num_processes", 1) == shares > 1):
+        return {}
+    facts: dict[str, object] = {f"{name}:length": len((loader if sampler is None else sampler).dataset)}
+    splits = [
+        one for one in parts_of(loader.dataset, sampler) if isinstance(one, Subset | SubsetRandomSampler)
+    ]
+    if splits:
+        facts[f"{name}:split"] = digest(repr([_sample(one.indices) for one in splits]))
+    if sampler is not None and sampler.shuffle:
+        facts[f"{name}:seed"] = int(sampler.seed)
+    return facts
+
+
+def distributed_sampler(loader: Any, shares: int) -> Any:
+    """The loader's, if it is known to split the data that way. A subclass of the user's may do otherwise."""
+    batches = getattr(loader, "batch_sampler", None)
+    for one in (getattr(batches, "sampler", None), getattr(loader, "sampler", None)):
+        if isinstance(one, DistributedSampler) and one.num_replicas == shares > 1:
+            return one if type(one).__iter__.__module__.partition(".")[0] in _KNOWN_PACKAGES else None
+    return None
+
+
+def parts_of(*owners: object) -> Iterator[object]:
+    """These data sets and samplers, and those that they wrap."""
+    queue, seen = deque(owners), set[int]()
+    while queue and len(seen) < _MOST_PARTS:
+        if id(part := queue.popleft()) in seen:
+            continue
+        seen.add(id(part))
+        yield part
+        for value in getattr(part, "__dict__", {}).values():
+            children = value[:_MOST_PARTS] if type(value) in (list, tuple) else [value]
+            queue += [one for one in children if issubclass(type(one), Dataset | Sampler)]
+
+
+def _sample(indices: Any) -> list[int]:
+    return [int(one) for one in indices[:: len(indices) // _INDICES + 1]]
