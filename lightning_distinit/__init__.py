@@ -19,6 +19,7 @@ if TYPE_CHECKING:
         SlurmAutoEnv,
     )
     from lightning_distinit.integrations.script import DistInfo
+    from lightning_distinit.integrations.script_checks import check_consistency
     from lightning_distinit.integrations.steps import end_step
     from lightning_distinit.integrations.strategy import AffinityMixin
     from lightning_distinit.integrations.torch import init, shutdown
@@ -45,6 +46,7 @@ __all__ = [
     "all_gather",
     "barrier",
     "broadcast",
+    "check_consistency",
     "configure_logging",
     "end_step",
     "gather",
@@ -72,6 +74,7 @@ _HOMES = {
     "all_gather": "parallel.collectives",
     "barrier": "parallel.collectives",
     "broadcast": "parallel.collectives",
+    "check_consistency": "integrations.script_checks",
     "configure_logging": "logs",
     "end_step": "integrations.steps",
     "gather": "parallel.collectives",

@@ -26,7 +26,9 @@ if TYPE_CHECKING:
     from lightning_distinit.logs.prefix import RankPrefix
     from lightning_distinit.monitor.client import MonitorClient
     from lightning_distinit.monitor.stop_agreement import StopAgreement
+    from lightning_distinit.options import ConsistencyChecks
     from lightning_distinit.parallel.groups import Subgroups
+    from lightning_distinit.parallel.seeding import OwnSeed
     from lightning_distinit.rendezvous.address import Answers
     from lightning_distinit.rendezvous.exchange import Rendezvous
     from lightning_distinit.report import RankReport
@@ -67,6 +69,8 @@ class Session:
         self.runs: list[Run] = []
         """Those that are in progress, the innermost last."""
         self.loop_config: LoopConfig | None = None
+        self.consistency_checks: ConsistencyChecks = True
+        """The option of the latest start, for ``check_consistency``."""
         self.lone_agreement: StopAgreement | None = None
         """That of a rank with no monitor. A stop that one run has not reached holds for the next."""
         self.signals = SignalHandlers()
@@ -83,6 +87,8 @@ class Session:
         self.binding = ProcessBinding()
         self.drivers_l2_sizes: dict[torch.device, int] = {}
         self.side_streams: dict[tuple[str | None, int], torch.cuda.Stream] = {}
+        self.own_seed: tuple[OwnSeed, int] | None = None
+        """The latest call of ``set_seed`` that gave ranks different seeds, and the seed that this one got."""
         self.per_thread = threading.local()
         self.log_prefix: RankPrefix | None = None
         self._threads: ThreadPool | None = None

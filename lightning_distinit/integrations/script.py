@@ -117,6 +117,7 @@ def _alone(launch: Launch, *, is_worker: bool) -> Launch:
 def start(launch: Launch, options: Options, backend: str, timeout: timedelta) -> DistInfo:
     """Do everything up to the process group."""
     own = session.current()
+    own.consistency_checks = options.consistency_checks
     if options.configure_logging:
         logs.configure_for(launch.rank)
     devices = devices_for(backend, launch)

@@ -12,8 +12,16 @@ import torch
 import torch.distributed as dist
 
 from lightning_distinit import logs, session, startup
-from lightning_distinit.compat import lightning_checkpoints, lightning_checks, lightning_setup
-from lightning_distinit.integrations import group, packages, script, sharded_checkpoints, sharding
+from lightning_distinit.compat import c10d, lightning_checkpoints, lightning_checks, lightning_setup
+from lightning_distinit.consistency.checker import Checker
+from lightning_distinit.integrations import (
+    group,
+    packages,
+    script,
+    script_checks,
+    sharded_checkpoints,
+    sharding,
+)
 from lightning_distinit.integrations.environment import (
     EnvironmentMixin,
     explain_missing_gpus,
@@ -22,11 +30,21 @@ from lightning_distinit.integrations.environment import (
 )
 from lightning_distinit.integrations.launcher import InPlaceLauncher, relaying_sigterm
 from lightning_distinit.integrations.script_folder import folder_left_by_script
+from lightning_distinit.integrations.trainer_checks import TrainerChecks
 from lightning_distinit.integrations.trainer_recording import Recording
 from lightning_distinit.integrations.trainer_run import TrainerRun
+from lightning_distinit.integrations.trainer_seed import TrainerSeed
 from lightning_distinit.launch import Launch, publishing
 from lightning_distinit.launch.request import Request, check_request, own_gpus
-from lightning_distinit.options import Duration, Options, did_you_mean, is_none, parse_duration
+from lightning_distinit.options import (
+    ConsistencyChecks,
+    Duration,
+    Options,
+    did_you_mean,
+    is_none,
+    parse_duration,
+)
+from lightning_distinit.parallel import seeding
 from lightning_distinit.placement.affinity import Affinity
 from lightning_distinit.placement.loader import bind_workers, oversubscription
 from lightning_distinit.run import loop
@@ -59,6 +77,7 @@ class StrategyMixin(_Strategy):
         preemption_checkpoint: str | Path | None = None,
         exact_resume: bool = True,
         report_file: str | Path | None = None,
+        consistency_checks: ConsistencyChecks = True,
         timeout: Duration | None = "auto",
         **kwargs: Any,
     ) -> None:
@@ -80,6 +99,8 @@ class StrategyMixin(_Strategy):
                 running metrics, so that a resumed fit goes on as if it had never stopped.
             report_file: Where to write the job's outcome as JSON: its placement, its step time, and any
                 failure, stall or slow rank.
+            consistency_checks: Whether to warn when ranks disagree in their settings, data, metrics or
+                weights, and to stop when they start from different steps. ``"error"`` stops in every case.
             timeout: Lightning's own argument, in any form that ``stall_timeout`` takes. ``"auto"`` leaves
                 Lightning's default.
         """
@@ -93,6 +114,7 @@ class StrategyMixin(_Strategy):
             preemption_checkpoint=preemption_checkpoint,
             exact_resume=exact_resume,
             report_file=report_file,
+            consistency_checks=consistency_checks,
         )
         if isinstance(self, FabricAffinityMixin):
             self._options.check_without_trainer()
@@ -236,6 +258,7 @@ class StrategyMixin(_Strategy):
             problem_with=partial(sharding.problem_of, self),
         )
         launch, device = startup.start_rank(own, config)
+        own.consistency_checks = self._options.consistency_checks
         if own.monitor and children:
             own.child_ranks += children
             lightning_setup.stop_watching_children(self.launcher)
@@ -346,12 +369,29 @@ def _can_find_batch_size(strategy: Any) -> bool:
 class FabricAffinityMixin(StrategyMixin):
     """Gives a Fabric strategy the behaviour and the arguments of Fabric's ``AffinityDDPStrategy``."""
 
+    _checker: Checker | None = None
+
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
         packages.check_bases(cls, StrategyMixin, is_for_fabric=True)
 
     def _set_world_ranks(self) -> None:
         self.set_world_ranks()
+
+    def setup_environment(self) -> None:
+        super().setup_environment()
+        self._checker = Checker.if_wanted(self._options.consistency_checks)
+
+    def save_checkpoint(self, path: Any, state: dict[str, Any], *args: Any, **kwargs: Any) -> None:
+        """Fabric counts no steps, so the ranks are compared where they have run equally many collectives."""
+        super().save_checkpoint(path, state, *args, **kwargs)
+        if self._checker and not any(run.has_stopped for run in session.current().runs):
+            self._checker.post(f"save {c10d.collective_count()}", script_checks.topics_of(state.values()))
+
+    def barrier(self, *args: Any, **kwargs: Any) -> None:
+        super().barrier(*args, **kwargs)
+        if self._checker and not any(run.has_stopped for run in session.current().runs):
+            self._checker.report()
 
 
 class AffinityMixin(StrategyMixin):
@@ -364,6 +404,9 @@ class AffinityMixin(StrategyMixin):
 
     _recording: Recording | None = None
     """That of the latest fit."""
+    _checks: TrainerChecks | None = None
+    """Until the run ends or raises."""
+    _seed: TrainerSeed | None = None
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
@@ -384,6 +427,13 @@ class AffinityMixin(StrategyMixin):
         return None
 
     # Each hook tells the run where the Trainer is.
+
+    def _launch(
+        self, launch: Callable[..., _T], function: Callable[..., Any], *args: Any, **kwargs: Any
+    ) -> _T:
+        call = seeding.own_seed_in_force()
+        self._seed = TrainerSeed(call) if call else None
+        return super()._launch(launch, function, *args, **kwargs)
 
     def _run_in_rank(self, function: Callable[..., _T], *args: Any, **kwargs: Any) -> _T:
         trainer: Any = getattr(function, "__self__", None)
@@ -407,17 +457,28 @@ class AffinityMixin(StrategyMixin):
         super().setup_environment()
         if run := self._run:
             run.requeue.on_group_made()
+            if self._seed:
+                self._seed.on_ranks_joined()
+            if checker := Checker.if_wanted(self._options.consistency_checks):
+                run.undo.callback(setattr, self, "_checks", self._checks)
+                self._checks = TrainerChecks(run, checker)
 
     def load_checkpoint(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
         checkpoint: dict[str, Any] = super().load_checkpoint(*args, **kwargs)
         if run := self._run:
             # A Lightning that doesn't pass this argument loads any pickle.
             run.on_load_checkpoint(checkpoint, weights_only=kwargs.get("weights_only", False))
+        if self._checks:
+            self._checks.on_load_checkpoint(checkpoint)
         return checkpoint
 
     def process_dataloader(self, dataloader: Any) -> Any:
         if run := self._run:
             run.on_dataloader(dataloader)
+            if self._seed:
+                self._seed.on_dataloader(run.trainer, dataloader)
+        if self._checks:
+            self._checks.on_dataloader(dataloader)
         return super().process_dataloader(dataloader)
 
     def on_train_start(self) -> None:
@@ -430,11 +491,15 @@ class AffinityMixin(StrategyMixin):
     def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
         if run := self._run:
             run.on_train_batch_start(batch_idx)
+        if self._checks:
+            self._checks.on_train_batch_start(batch_idx)
         super().on_train_batch_start(batch, batch_idx)
 
     def pre_backward(self, closure_loss: torch.Tensor) -> None:
         if run := self._run:
             run.note_progress()
+        if self._checks:
+            self._checks.on_backward()
         super().pre_backward(closure_loss)
 
     def on_validation_start(self) -> None:
@@ -467,6 +532,26 @@ class AffinityMixin(StrategyMixin):
             run.on_evaluation_batch()
         return super().predict_step(*args, **kwargs)
 
+    def on_validation_end(self) -> None:
+        super().on_validation_end()
+        if self._checks:
+            self._checks.on_evaluation_end()
+
+    def on_test_end(self) -> None:
+        super().on_test_end()
+        if self._checks:
+            self._checks.on_evaluation_end()
+
+    def on_predict_end(self) -> None:
+        super().on_predict_end()
+        if self._checks:
+            self._checks.on_evaluation_end()
+
+    def on_train_end(self) -> None:
+        super().on_train_end()
+        if self._checks:
+            self._checks.finish()
+
     def save_checkpoint(
         self, checkpoint: dict[str, Any], filepath: str | Path, storage_options: Any = None
     ) -> None:
@@ -475,17 +560,26 @@ class AffinityMixin(StrategyMixin):
         if self._recording and not (run and run.recording):  # After its fit.
             self._recording.add_to(checkpoint, filepath)
         super().save_checkpoint(checkpoint, filepath, storage_options)
+        if self._checks:
+            self._checks.after_save()
 
     # After an exception, callbacks that save use these three, and would wait for ranks that never come.
 
     def barrier(self, *args: Any, **kwargs: Any) -> None:
-        if self._may_use_collectives():
-            super().barrier(*args, **kwargs)
+        if not self._may_use_collectives():
+            return
+        if self._checks:
+            self._checks.before_barrier(*args, *kwargs.values())
+        super().barrier(*args, **kwargs)
+        if self._checks:
+            self._checks.report()
 
     def broadcast(self, obj: _T, src: int = 0) -> _T:
         return super().broadcast(obj, src) if self._may_use_collectives() else obj
 
     def reduce_boolean_decision(self, decision: bool, all: bool = True) -> bool:
+        if self._checks:
+            self._checks.before_decision()
         return super().reduce_boolean_decision(decision, all) if self._may_use_collectives() else decision
 
     def _may_use_collectives(self) -> bool:

@@ -2,7 +2,9 @@
 
 import random
 from contextlib import suppress
+from dataclasses import dataclass
 
+from lightning_distinit import session
 from lightning_distinit.errors import shorten
 from lightning_distinit.integers import check_index
 from lightning_distinit.parallel.world import get_rank
@@ -11,6 +13,22 @@ from lightning_distinit.parallel.world import get_rank
 _SEEDS = 2**32
 #: ``_SEEDS`` over the golden ratio, whose multiples stay further apart than those of any other number.
 _SPACING = 0x9E3779B9
+
+
+@dataclass(frozen=True)
+class OwnSeed:
+    """A call of ``set_seed`` that gives ranks different seeds. Without a coordinate, the rank decides."""
+
+    seed: int
+    coordinate: int | None
+
+    def derived(self) -> int:
+        return derive(self.seed, get_rank() if self.coordinate is None else self.coordinate)
+
+    def apply(self) -> int:
+        seed = self.derived()
+        session.current().own_seed = self, seed
+        return _seed_all(seed)
 
 
 def set_seed(seed: int, *, per_rank: bool = False, coordinate: int | None = None) -> int:
@@ -24,11 +42,20 @@ def set_seed(seed: int, *, per_rank: bool = False, coordinate: int | None = None
         raise ValueError(f"per_rank={shorten(repr(per_rank))} is no switch. Pass True or False.")
     if per_rank and coordinate is not None:
         raise ValueError(f"per_rank=True and coordinate={coordinate!r} contradict each other. Pass only one.")
-    if per_rank:
-        seed = derive(seed, get_rank())
-    elif coordinate is not None:
-        seed = derive(seed, check_index("coordinate", coordinate, _SEEDS, "a coordinate"))
+    if coordinate is not None:
+        coordinate = check_index("coordinate", coordinate, _SEEDS, "a coordinate")
+    return OwnSeed(seed, coordinate).apply() if per_rank or coordinate is not None else _seed_all(seed)
 
+
+def own_seed_in_force() -> OwnSeed | None:
+    """The latest call that gave ranks different seeds, unless torch has been seeded otherwise since."""
+    import torch
+
+    call, seed = session.current().own_seed or (None, None)
+    return call if seed == torch.initial_seed() else None
+
+
+def _seed_all(seed: int) -> int:
     import torch
 
     random.seed(seed)

@@ -1,0 +1,167 @@
+"""Says at which points of a Trainer's run the ranks are compared, and in what."""
+
+import os
+import zlib
+from collections import Counter
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from lightning_distinit.compat import ddp_replicas, lightning_hooks, lightning_results
+from lightning_distinit.consistency import loaders, settings, weights
+from lightning_distinit.consistency.checker import Checker, skipping_on_error
+from lightning_distinit.consistency.findings import Facts
+from lightning_distinit.integrations.trainer_run import TrainerRun
+
+_TRAINERS_SETTINGS = ("accumulate_grad_batches", "gradient_clip_val", "max_epochs", "max_steps", "precision")
+_DATA = {"train": "training", "sanity_check": "validation", "validate": "validation", "predict": "prediction"}
+
+
+class TrainerChecks:
+    """For one run. Each point lies just ahead of one of Lightning's own collectives."""
+
+    def __init__(self, run: TrainerRun, checker: Checker) -> None:
+        self._run, self._checker = run, checker
+        self._trainer: Any = run.trainer
+        self._is_fit = run.trainer.state.fn == "fit"
+        self._loaded: dict[str, Any] = {}
+        """Samples of the weights in the checkpoint that the fit starts from."""
+        self._first_step: int | None = None
+        self._steps_to_check = 1
+        self._loaders = Counter[str]()
+        self._unaveraged_step: int | None = None
+        self._has_stepped_alone = False
+        lightning_results.before_epoch_reductions(run.undo, run.trainer, self._post_metrics)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(None), ()  # A copy of the strategy doesn't need it.
+
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        if self._is_fit and self._first_step is None and not lightning_hooks.running_hook(self._trainer):
+            with skipping_on_error():
+                self._loaded = weights.samples(checkpoint.get("state_dict", {}))
+
+    def before_barrier(self, name: object = None, *_: object) -> None:
+        if name == lightning_results.BARRIER_BEFORE_LOOP and self._is_fit and self._first_step is None:
+            self._first_step = self._trainer.global_step
+            self._checker.post("start", {"start": self._start, "settings": self._settings})
+
+    def on_dataloader(self, loader: object) -> None:
+        trainer, stage = self._trainer, self._trainer.state.stage
+        kind, facts = _DATA.get(stage, "test") if stage else "training", {}
+        self._loaders[kind] += 1
+        with skipping_on_error():
+            shares = trainer.strategy.distributed_sampler_kwargs["num_replicas"]
+            facts = loaders.of_loader(loader, f"the {kind} data", shares)
+        if facts:
+            self._post(f"{kind} loader {self._loaders[kind]}", data=lambda: facts)
+
+    def on_train_batch_start(self, index: int) -> None:
+        """After 1, 10, 100 and so on steps: most faults show at once, and some only after a warm-up."""
+        self.report()
+        if self._first_step is None:  # A trial of the Tuner's.
+            return
+        if self._trainer.global_step - self._first_step >= self._steps_to_check:
+            self._steps_to_check *= 10
+            self._post_training_state(f"batch {index}", metrics=self._step_metrics)
+
+    def on_backward(self) -> None:
+        """A step that follows a backward pass under ``no_sync()`` is local SGD."""
+        is_averaging = ddp_replicas.is_averaging(self._trainer.strategy.model)
+        if self._unaveraged_step is not None or not is_averaging:
+            self._has_stepped_alone = self._is_local_sgd()
+            self._unaveraged_step = None if is_averaging else self._trainer.global_step
+
+    def before_decision(self) -> None:
+        """``ModelCheckpoint`` and ``EarlyStopping`` have the ranks vote on what they monitor."""
+        hook = lightning_hooks.running_hook(self._trainer)
+        kinds = (lightning_hooks.callback_class(self._trainer, n) for n in ("Checkpoint", "EarlyStopping"))
+        if not (hook and isinstance(hook.owner, tuple(kinds))):
+            return
+        if not isinstance(metric := getattr(hook.owner, "monitor", None), str):
+            return
+        name = f"{type(hook.owner).__name__}:{metric}"
+        read = partial(lightning_results.latest_value, self._trainer, metric)
+        self._post(f"{hook.name} {name}", monitored=lambda: {name: float(read())})
+
+    def after_save(self) -> None:
+        """Ranks that save in different hooks, or at different steps, are not compared."""
+        if self._first_step is not None and (hook := lightning_hooks.running_hook(self._trainer)):
+            self.before_decision()
+            self._post_training_state(f"save in {hook.name} of {type(hook.owner).__name__}")
+
+    def on_evaluation_end(self) -> None:
+        if self._is_fit:
+            self.report()
+        else:
+            self.finish()
+
+    def report(self) -> None:
+        if not self._run.has_stopped:
+            self._checker.report()
+
+    def finish(self) -> None:
+        self._checker.finish()
+
+    def _post(self, point: str, **topics: Callable[[], Facts]) -> None:
+        """Nothing may delay a stop, or keep its checkpoint from being requeued."""
+        trainer = self._trainer
+        if not self._run.has_stopped:
+            self._checker.post(f"{trainer.current_epoch}/{trainer.global_step}/{point}", topics)
+
+    def _post_training_state(self, point: str, **more: Callable[[], Facts]) -> None:
+        rates = partial(settings.of_optimizers, self._trainer.optimizers, only=["lr"])
+        self._post(point, settings=rates, folders=self._folders, weights=self._weights, **more)
+
+    def _post_metrics(self, is_after_hooks: bool) -> None:
+        names, point = {}, ""
+        with skipping_on_error():
+            point = f"{self._trainer.state.stage} {lightning_results.loader_index(self._trainer)}"
+            names = lightning_results.synced_names(self._trainer, from_epoch_hooks=is_after_hooks)
+        if names:  # Otherwise no collective follows, and rank 0 may have left with its store.
+            self._post(f"metrics {point} {is_after_hooks}", metrics=lambda: names)
+
+    def _step_metrics(self) -> Facts:
+        """Those of the epoch may be logged in different batches on different ranks."""
+        names = lightning_results.synced_names(self._trainer)
+        return {"on_step": names["on_step"]} if "on_step" in names else {}
+
+    def _start(self) -> Facts:
+        trainer, loaded = self._trainer, self._loaded
+        position = f"step {trainer.global_step} (epoch {trainer.current_epoch})"
+        facts = {"position": position, "checkpoint": str(trainer.ckpt_path or "")}
+        if shared := [loaded[name].tobytes() for name in weights.replicated(trainer.model) if name in loaded]:
+            facts["weights"] = f"{zlib.crc32(b''.join(shared)):08x}"
+        loaded.clear()
+        return facts
+
+    def _settings(self) -> Facts:
+        trainer = self._trainer
+        return {
+            **settings.of_optimizers(trainer.optimizers),
+            **settings.of_values({name: getattr(trainer, name) for name in _TRAINERS_SETTINGS}, "trainer"),
+            **settings.of_values(trainer.lightning_module.hparams, "hparams"),
+            **settings.of_values(getattr(trainer.datamodule, "hparams", {}), "datamodule.hparams"),
+        }
+
+    def _weights(self) -> Facts:
+        return {} if self._is_local_sgd() else weights.fingerprints(weights.replicated(self._trainer.model))
+
+    def _is_local_sgd(self) -> bool:
+        return self._has_stepped_alone or self._unaveraged_step not in (None, self._trainer.global_step)
+
+    def _folders(self) -> Facts:
+        """Lightning writes from rank 0, or to rank 0's folder. Only other code fills another rank's."""
+        trainer = self._trainer
+        named = {"default_root_dir": trainer.default_root_dir}
+        named |= {f"the save_dir of {type(one).__name__}": one.save_dir for one in trainer.loggers}
+        return {name: os.fspath(folder) for name, folder in named.items() if folder and _is_in_use(folder)}
+
+
+def _is_in_use(folder: str) -> bool:
+    """The working directory is only a default, and holds files whether or not the run has written any."""
+    with suppress(OSError), os.scandir(folder) as entries:
+        return not Path(folder).samefile(".") and any(entries)
+    return False
