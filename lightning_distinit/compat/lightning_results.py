@@ -31,13 +31,13 @@ def before_epoch_reductions(undo: ExitStack, trainer: Any, action: Callable[[boo
 
 def synced_names(trainer: Any, *, from_epoch_hooks: bool = False) -> dict[str, list[str]]:
     """Those that all ranks reduce together, in that order: at each step, and at the end of the epoch."""
-    names: dict[str, list[str]] = {}
+    names: dict[str, list[str]] = {"on_step": [], "on_epoch": []}
     for _, entry in trainer._results.valid_items():
         meta, sync = entry.meta, entry.meta.sync
         is_among_all = sync.should and not sync.rank_zero_only and sync.group in (None, dist.group.WORLD)
         if entry.is_tensor and is_among_all and meta.fx.endswith("_epoch_end") == from_epoch_hooks:
-            for when in filter(partial(getattr, meta), ("on_step", "on_epoch")):
-                names.setdefault(when, []).append(str(meta.name))
+            for when in filter(partial(getattr, meta), names):
+                names[when].append(str(meta.name))
     return names
 
 

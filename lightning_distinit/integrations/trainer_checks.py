@@ -120,13 +120,13 @@ class TrainerChecks:
         with skipping_on_error():
             point = f"{self._trainer.state.stage} {lightning_results.loader_index(self._trainer)}"
             names = lightning_results.synced_names(self._trainer, from_epoch_hooks=is_after_hooks)
-        if names:  # Otherwise no collective follows, and rank 0 may have left with its store.
+        # With none, no collective follows, and rank 0 may have left with its store. Training keeps it here.
+        if any(names.values()) or self._trainer.sanity_checking:
             self._post(f"metrics {point} {is_after_hooks}", metrics=lambda: names)
 
     def _step_metrics(self) -> Facts:
         """Those of the epoch may be logged in different batches on different ranks."""
-        names = lightning_results.synced_names(self._trainer)
-        return {"on_step": names["on_step"]} if "on_step" in names else {}
+        return {"on_step": lightning_results.synced_names(self._trainer)["on_step"]}
 
     def _start(self) -> Facts:
         trainer, loaded = self._trainer, self._loaded

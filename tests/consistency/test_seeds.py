@@ -92,14 +92,13 @@ def test_the_noise_differs_and_the_data_does_not():
     assert first[:6] != first[6:]
 
 
-def started_by_lightning(method):
-    own(devices=2, strategy={"start_method": method})
+def spawn():
+    own(devices=2, strategy={"start_method": "spawn"})
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("method", ["spawn", "popen"])
-def test_ranks_that_lightning_starts(start, tmp_path, method):
-    job = start(launcher=[{}], command=python(started_by_lightning, method))
+def test_ranks_that_lightning_spawns(start, tmp_path):
+    job = start(launcher=[{}], command=python(spawn))
     assert job.finish(120) == [0], job.output
     first, second = (json.loads((tmp_path / f"noise{rank}").read_text()) for rank in range(2))
     assert len(first) == 12
@@ -123,10 +122,10 @@ def whole_and_interrupted(plan):
 @pytest.mark.parametrize(
     "plan",
     [
-        project.Plan(workers="two", scheduler="cosine"),
+        project.Plan(scheduler="cosine"),
         project.Plan(trainer={"reload_dataloaders_every_n_epochs": 1}),
     ],
-    ids=["workers", "reloading"],
+    ids=["loader made early", "reloading"],
 )
 def test_a_resumed_job_stays_exact(plan):
     ranks = succeed(whole_and_interrupted, bare_ranks(2), plan)

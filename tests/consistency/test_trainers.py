@@ -9,6 +9,7 @@ import torch.distributed as dist
 from lightning.pytorch import Callback, Trainer, seed_everything
 from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
 from lightning.pytorch.loggers import CSVLogger
+from lightning.pytorch.plugins.environments import LightningEnvironment
 from torch.distributed.algorithms.ddp_comm_hooks.post_localSGD_hook import (
     PostLocalSGDState,
     post_localSGD_hook,
@@ -287,10 +288,8 @@ def work_on_rank_0_alone():
                 model.last.weight.data += 1  # As for a moving average.
                 outer.strategy.save_checkpoint({"state_dict": model.state_dict()}, "alone.ckpt")
                 model.last.weight.data -= 1
-                inner = Trainer(accelerator="cpu", devices=1, logger=False, plugins=[Lone()])
+                inner = Trainer(accelerator="cpu", devices=1, logger=False, plugins=[LightningEnvironment()])
                 inner.validate(Logging(["a"], sync_dist=False), data(), verbose=False)
-
-    from lightning.pytorch.plugins.environments import LightningEnvironment as Lone
 
     trainer(callbacks=[Alone(), ModelCheckpoint()], max_epochs=2).fit(Model(), data())
 
@@ -373,19 +372,19 @@ def test_three_ranks():
     assert_silent(told[fully_sharded])
 
 
-def log_an_extra_metric(checks):
-    model = Logging(["a", "extra"][: 1 + rank()])
-    trainer({"failure_guard": True, "consistency_checks": checks}, max_epochs=2).fit(model, data(), data())
+def log_an_extra_metric(shared, checks):
+    fitter = trainer({"failure_guard": True, "consistency_checks": checks}, num_sanity_val_steps=1)
+    fitter.fit(Logging(shared + ["extra"] * rank()), data(), data())
 
 
 @pytest.mark.slow
 def test_a_job_that_is_about_to_hang_says_why(start):
-    job = start(command=python(log_an_extra_metric, True))
+    job = start(command=python(log_an_extra_metric, ["a"], True))
     job.wait_for_output("after 'a', nothing for rank 0; 'extra' for rank 1")
 
 
 @pytest.mark.slow
 def test_a_job_that_is_about_to_hang_ends_when_findings_are_errors(start):
-    job = start(command=python(log_an_extra_metric, "error"))
+    job = start(command=python(log_an_extra_metric, [], "error"))
     assert job.finish() == [1, 1], job.output
     assert "LaunchError: The ranks log different metrics" in job.output
