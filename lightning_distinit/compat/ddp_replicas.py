@@ -22,9 +22,9 @@ def keeps_all_ranks_equal(ddp: Any) -> bool:
     )
 
 
-def is_averaging(ddp: Any) -> bool:
-    """False inside ``no_sync()``."""
-    return bool(getattr(ddp, "require_backward_grad_sync", False))
+def is_averaging(model: object) -> bool:
+    """False inside DDP's ``no_sync()``. It avoids ``getattr``, which is slow on DeepSpeed's engine."""
+    return bool(vars(model).get("require_backward_grad_sync", True))
 
 
 def ignored(ddp: Any) -> Collection[str]:

@@ -34,7 +34,8 @@ class Model(LightningModule):
         self.last = torch.nn.Linear(4, 1)
 
     def forward(self, batch):
-        return (self.last(self.norm(self.first(batch.float()[:, None] / 10))) - 1).square().mean()
+        points = batch.float()[:, None] / 10
+        return (self.last(self.norm(self.first(points)) + self.first(points)) - points).square().mean()
 
     def training_step(self, batch):
         return self(batch)
@@ -89,7 +90,7 @@ def outcomes(cases, ranks=2):
 def assert_warned_once(told, expected):
     assert [one.error for one in told] == [None] * len(told)
     assert [len(one.warnings) for one in told] == [1] + [0] * (len(told) - 1), told
-    assert expected in told[0].warnings[0]
+    assert expected in told[0].warnings[0], told[0].warnings
 
 
 def assert_silent(told):

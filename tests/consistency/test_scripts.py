@@ -1,5 +1,7 @@
 """``check_consistency`` in plain torch, Fabric and Accelerate, and Fabric's own checkpoints."""
 
+from pathlib import Path
+
 import pytest
 import torch
 from lightning.fabric import Fabric
@@ -53,6 +55,10 @@ def drift():
         model.module.bias.data += rank()
 
 
+def with_a_file_store():
+    distinit.check_consistency(*plain(init_method=f"file://{Path('store').absolute()}"), width=3 + rank())
+
+
 def fabrics_loader():
     fabric, model, optimizer = with_fabric()
     loader = fabric.setup_dataloaders(DataLoader(random_split(range(20), [12, 8])[0]))
@@ -70,12 +76,14 @@ def fabrics_checkpoint():
 
 
 def test_plain_torch_and_fabric():
-    told = outcomes([agreement, turned_off, steps, strict, drift, fabrics_loader, fabrics_checkpoint])
+    cases = [agreement, turned_off, steps, strict, drift, fabrics_loader, fabrics_checkpoint]
+    told = outcomes([*cases, with_a_file_store])
     assert_silent(told[agreement])
     assert_silent(told[turned_off])
     assert all("step 0 for rank 0; step 8 for rank 1" in one.error for one in told[steps])
     assert all("width is 3 for rank 0; 4 for rank 1" in one.error for one in told[strict])
     assert_warned_once(told[drift], "bias has other values on rank 1 than on rank 0")
+    assert_warned_once(told[with_a_file_store], "width is 3 for rank 0; 4 for rank 1")
     assert_warned_once(told[fabrics_loader], "the loader's data holds other samples on rank 1")
     assert_warned_once(told[fabrics_checkpoint], "weight has other values on rank 1 than on rank 0")
 

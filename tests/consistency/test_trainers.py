@@ -1,5 +1,6 @@
 """Real Trainers whose ranks disagree, and others that only look as if they did."""
 
+import copy
 import shutil
 from pathlib import Path
 
@@ -133,6 +134,32 @@ def early_drift():
     trainer().fit(Meddling(), data())
 
 
+def drift_with_accumulation():
+    trainer(accumulate_grad_batches=2).fit(Meddling(), data(16))
+
+
+def drift_with_manual_steps():
+    class Manual(Meddling):
+        def training_step(self, batch):
+            self.manual_backward(self(batch))
+            self.optimizers().step()
+
+    model = Manual()
+    model.automatic_optimization = False
+    trainer().fit(model, data())
+
+
+def unfrozen_after_wrapping():
+    class Thawing(Model):
+        def on_train_start(self):
+            self.norm.requires_grad_(True)
+
+    torch.manual_seed(0)
+    model = Thawing()
+    model.norm.requires_grad_(False)
+    trainer().fit(model, data(shuffle=True))
+
+
 def drift_before_a_checkpoint():
     model = Meddling()
     model.after = 3
@@ -167,6 +194,9 @@ WARNINGS = {
     early_stoppings_metric: "EarlyStopping monitors 'score'",
     filled_folders: "runs/12-00-01 for rank 1",
     early_drift: "last.weight has other values on rank 1 than on rank 0",
+    drift_with_accumulation: "last.weight has other values",
+    drift_with_manual_steps: "last.weight has other values",
+    unfrozen_after_wrapping: "drifted apart: norm.",
     drift_before_a_checkpoint: "has other values on rank 1 than on rank 0",
     under_pytorch_lightning: "'cats' for rank 0; 'dogs' for rank 1",
 }
@@ -304,6 +334,14 @@ def a_check_that_fails():
     trainer({"exact_resume": False, "consistency_checks": "error"}).fit(Refusing(), data())
 
 
+def pickled_in_a_run():
+    class Pickling(Callback):
+        def on_train_epoch_end(self, fitter, _):
+            assert copy.deepcopy(fitter.strategy).root_device == fitter.strategy.root_device
+
+    trainer(callbacks=[Pickling()]).fit(Model(), data())
+
+
 def collectives_with_and_without():
     counts = []
     for is_on in (False, False, True):  # The first makes the group.
@@ -325,6 +363,7 @@ SILENT = [
     unused_folders,
     work_on_rank_0_alone,
     a_check_that_fails,
+    pickled_in_a_run,
     collectives_with_and_without,
 ]
 
