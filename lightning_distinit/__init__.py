@@ -21,8 +21,8 @@ if TYPE_CHECKING:
     from lightning_distinit.integrations.script import DistInfo
     from lightning_distinit.integrations.script_checks import check_consistency
     from lightning_distinit.integrations.steps import end_step
-    from lightning_distinit.integrations.strategy import AffinityMixin
     from lightning_distinit.integrations.torch import init, shutdown
+    from lightning_distinit.integrations.trainer_strategy import AffinityMixin
     from lightning_distinit.logs import configure_logging
     from lightning_distinit.parallel.collectives import all_gather, barrier, broadcast, gather
     from lightning_distinit.parallel.layout import Layout
@@ -63,7 +63,7 @@ __all__ = [
 _HOMES = {
     "AffinityDDPStrategy": "integrations.lightning",
     "AffinityFSDPStrategy": "integrations.lightning",
-    "AffinityMixin": "integrations.strategy",
+    "AffinityMixin": "integrations.trainer_strategy",
     "AffinityModelParallelStrategy": "integrations.lightning",
     "Device": "placement.device",
     "DistInfo": "integrations.script",

@@ -7,7 +7,7 @@ from pytorch_lightning.strategies import DDPStrategy, FSDPStrategy, ModelParalle
 from lightning_distinit import registry
 from lightning_distinit.integrations.checkpoint_io import AtomicWriteMixin
 from lightning_distinit.integrations.environment import EnvironmentMixin
-from lightning_distinit.integrations.strategy import AffinityMixin
+from lightning_distinit.integrations.trainer_strategy import AffinityMixin
 
 __all__ = [
     "AffinityDDPStrategy",

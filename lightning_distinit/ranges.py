@@ -22,13 +22,11 @@ def format_ranges(numbers: Iterable[int]) -> str:
 
 def name_ranks(ranks: Iterable[int]) -> str:
     """As in "rank 3" or "ranks 0-2,8". A long list is cut short."""
-    numbers = sorted(set(ranks))
-    if len(numbers) == 1:
-        return f"rank {numbers[0]}"
-    text = format_ranges(numbers)
-    return (
-        f"ranks {text}" if len(text) <= 24 else f"{len(numbers)} ranks ({text[:16].rpartition(',')[0]},...)"
-    )
+    numbers = set(ranks)
+    spans = format_ranges(numbers).split(",")
+    if len(spans) > 6:
+        return f"{len(numbers):,} ranks ({','.join(spans[:3])},...,{max(numbers)})"
+    return f"rank{'s' * (len(numbers) != 1)} {','.join(spans)}"
 
 
 def parse_ranges(text: str, name: str) -> frozenset[int]:

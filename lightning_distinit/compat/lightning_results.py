@@ -2,8 +2,8 @@
 
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack, suppress
-from types import FrameType
 from functools import partial
+from types import FrameType
 from typing import Any
 
 import torch.distributed as dist

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import TypeVar
 
-from lightning_distinit.ranges import format_ranges
+from lightning_distinit.errors import few
 
 _Holder = TypeVar("_Holder")
 _Value = TypeVar("_Value", bound=Hashable)
@@ -30,15 +30,3 @@ def outliers(values: Mapping[_Value, list[_Holder]]) -> list[_Holder]:
     """All who don't hold the most common value."""
     majority = max(values.values(), key=len)
     return [one for holders in values.values() if holders is not majority for one in holders]
-
-
-def few(items: Sequence[str], most: int = 3, sep: str = ", ") -> str:
-    """Join the first ``most`` items, and say how many more there are."""
-    return sep.join(items[:most]) + (f"{sep}and {len(items) - most} more" if len(items) > most else "")
-
-
-def ranks(chosen: Sequence[int]) -> str:
-    spans = format_ranges(chosen).split(",")
-    if len(spans) > 6:
-        return f"{len(chosen):,} ranks ({','.join(spans[:3])},...,{max(chosen)})"
-    return f"rank{'s' * (len(chosen) != 1)} {','.join(spans)}"

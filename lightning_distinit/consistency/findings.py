@@ -6,8 +6,9 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
-from lightning_distinit.consistency.comparison import describe, differences, few, outliers, ranks
-from lightning_distinit.errors import shorten
+from lightning_distinit.consistency.comparison import describe, differences, outliers
+from lightning_distinit.errors import few, shorten
+from lightning_distinit.ranges import name_ranks
 
 #: What one rank reports on one topic. The values are hashable, and travel as JSON.
 Facts: TypeAlias = Mapping[str, Any]
@@ -52,8 +53,8 @@ def start(reports: Reports) -> Iterator[Finding]:
             same = facts["position"] if "position" in found else facts.get("weights")
             starts.setdefault(same, (place, []))[1].extend(holders)
     yield Finding(
-        f"The ranks would start from different points: {describe(dict(starts.values()), ranks)}. They would"
-        " mix gradients from different stages of training, and end at different times. Give every rank the"
+        f"The ranks would start from different points: {describe(dict(starts.values()), name_ranks)}."
+        " They would mix gradients from different stages of training, and end at different times. Give every rank the"
         " same checkpoint, in a folder that all nodes can read.",
         ["start"],
         is_fatal=True,
@@ -64,7 +65,7 @@ def settings(reports: Reports) -> Iterator[Finding]:
     found = {name: values for name, values in differences(reports).items() if not _is_rank_number(values)}
     if not found:
         return
-    listed = [f"{name} is {describe(values, ranks)}" for name, values in found.items()]
+    listed = [f"{name} is {describe(values, name_ranks)}" for name, values in found.items()]
     drifts = any(name.startswith(OPTIMIZER) for name in found)
     harm = "their copies of the model drift apart" if drifts else "they are not running the same experiment"
     yield Finding(
@@ -90,7 +91,7 @@ def data(reports: Reports) -> Iterator[Finding]:
         explained.add(loader)
         if aspect == "length":
             text = (
-                f"The length of {loader} differs between the ranks: {describe(values, ranks)}. Each rank"
+                f"The length of {loader} differs between the ranks: {describe(values, name_ranks)}. Each rank"
                 " takes its share of what should be one data set, so samples are left out or repeated, and"
                 " the job may hang at the end of an epoch. Give every rank the same data, and seed any"
                 " random filtering. If each rank has data of its own, use no distributed sampler"
@@ -104,8 +105,8 @@ def data(reports: Reports) -> Iterator[Finding]:
             )
         else:
             text = (
-                f"The ranks shuffle {loader} with different seeds: {describe(values, ranks)}. Their shares"
-                " overlap, so each epoch repeats some samples and leaves out others. Give seed_everything or"
+                f"The ranks shuffle {loader} with different seeds: {describe(values, name_ranks)}. Their"
+                " shares overlap, so each epoch repeats some samples and leaves out others. Give seed_everything or"
                 " the sampler the same seed on every rank. For noise that differs between ranks, then call"
                 " lightning_distinit.set_seed(seed, per_rank=True)."
             )
@@ -123,8 +124,8 @@ def metrics(reports: Reports) -> Iterator[Finding]:
         is_uneven = len(set(map(len, values))) > 1
         after = f" after {shorten(repr(next(iter(values))[same - 1]))}," if same else ""
         yield Finding(
-            f"The ranks log different metrics with sync_dist=True:{after} {describe(shown, ranks)}. Lightning"
-            " pairs the ranks' values by their order and not by name, so it mixes up different metrics"
+            f"The ranks log different metrics with sync_dist=True:{after} {describe(shown, name_ranks)}."
+            " Lightning pairs the ranks' values by their order and not by name, so it mixes up different metrics"
             f"{', and the job may hang' * is_uneven}. Log the same names in the same order on every rank, or"
             " leave out sync_dist=True for a rank's own metrics.",
             sorted({f"metric {name}" for names in values for name in names[same : same + 1]}),
@@ -153,8 +154,8 @@ def folders(reports: Reports) -> Iterator[Finding]:
         if all(len(holders) == 1 and _has_number(path, holders[0]) for path, holders in values.items()):
             continue
         yield Finding(
-            f"The run's files are split over several folders: {name} is {describe(values, ranks)}. Whatever"
-            " reads one folder, such as a resumed job, misses the other ranks' files. Name the folder for"
+            f"The run's files are split over several folders: {name} is {describe(values, name_ranks)}."
+            " Whatever reads one folder, such as a resumed job, misses the other ranks' files. Name the folder for"
             " something that all ranks share, such as the job's id, and not for the time.",
             ["folders"],
         )
@@ -215,8 +216,8 @@ def _numbers(values: Mapping[float, list[int]]) -> str:
     shown: dict[str, list[int]] = {}
     for value, holders in values.items():
         shown.setdefault(f"{value:.7g}", []).extend(holders)
-    return describe(shown, ranks)
+    return describe(shown, name_ranks)
 
 
 def _against_the_rest(values: Mapping[Any, list[int]]) -> str:
-    return f"{ranks(outliers(values))} than on {ranks(max(values.values(), key=len))}"
+    return f"{name_ranks(outliers(values))} than on {name_ranks(max(values.values(), key=len))}"

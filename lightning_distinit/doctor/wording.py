@@ -6,8 +6,8 @@ from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import TypeVar
 
 from lightning_distinit.doctor.records import Record
-from lightning_distinit.errors import shorten
-from lightning_distinit.ranges import format_ranges
+from lightning_distinit.errors import few, shorten
+from lightning_distinit.ranges import format_ranges, name_ranks
 
 _Key = TypeVar("_Key", bound=Hashable)
 
@@ -31,18 +31,6 @@ def count(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'s' * (number != 1)}"
 
 
-def few(items: Sequence[str], most: int = 3, sep: str = ", ") -> str:
-    """Join the first ``most`` items, and say how many more there are."""
-    return sep.join(items[:most]) + (f"{sep}and {len(items) - most} more" if len(items) > most else "")
-
-
-def ranks(chosen: Sequence[int]) -> str:
-    spans = format_ranges(chosen).split(",")
-    if len(spans) > 6:
-        return f"{len(chosen):,} ranks ({','.join(spans[:3])},...,{max(chosen)})"
-    return f"rank{'s' * (len(chosen) != 1)} {','.join(spans)}"
-
-
 def hosts(records: Iterable[Record]) -> str:
     """The host names in Slurm's notation, such as ``node[01-03],login``."""
     series: dict[tuple[str, int, str], list[int]] = defaultdict(list)
@@ -63,7 +51,7 @@ def hosts(records: Iterable[Record]) -> str:
 
 
 def who(records: Sequence[Record]) -> str:
-    return f"{ranks(numbers(records))} on {hosts(records)}"
+    return f"{name_ranks(numbers(records))} on {hosts(records)}"
 
 
 def sentence(text: str) -> str:

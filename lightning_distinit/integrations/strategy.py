@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable
-from contextlib import ExitStack, nullcontext, suppress
+from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
 from datetime import timedelta
 from functools import partial
 from pathlib import Path
@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 
 from lightning_distinit import logs, session, startup
-from lightning_distinit.compat import c10d, lightning_checkpoints, lightning_checks, lightning_setup
+from lightning_distinit.compat import c10d, lightning_checkpoints, lightning_setup
 from lightning_distinit.consistency.checker import Checker
 from lightning_distinit.integrations import (
     group,
@@ -30,12 +30,9 @@ from lightning_distinit.integrations.environment import (
 )
 from lightning_distinit.integrations.launcher import InPlaceLauncher, relaying_sigterm
 from lightning_distinit.integrations.script_folder import folder_left_by_script
-from lightning_distinit.integrations.trainer_checks import TrainerChecks
-from lightning_distinit.integrations.trainer_recording import Recording
-from lightning_distinit.integrations.trainer_run import TrainerRun
-from lightning_distinit.integrations.trainer_seed import TrainerSeed
 from lightning_distinit.launch import Launch, publishing
 from lightning_distinit.launch.request import Request, check_request, own_gpus
+from lightning_distinit.monitor import step_timer
 from lightning_distinit.options import (
     ConsistencyChecks,
     Duration,
@@ -44,10 +41,8 @@ from lightning_distinit.options import (
     is_none,
     parse_duration,
 )
-from lightning_distinit.parallel import seeding
 from lightning_distinit.placement.affinity import Affinity
 from lightning_distinit.placement.loader import bind_workers, oversubscription
-from lightning_distinit.run import loop
 
 if TYPE_CHECKING:
 
@@ -297,6 +292,17 @@ class StrategyMixin(_Strategy):
             session.current().warn_once(warning, key="too many workers")
         return super().process_dataloader(dataloader)
 
+    # Collectives.
+
+    def all_gather(self, *args: Any, **kwargs: Any) -> Any:
+        with self._waiting():
+            return super().all_gather(*args, **kwargs)
+
+    def _waiting(self) -> AbstractContextManager[None]:
+        """Surrounds a collective, which would otherwise hide a slow rank in the others' computing time."""
+        monitor = None if torch.compiler.is_compiling() else session.current().monitor
+        return monitor.timer.during(step_timer.WAITING) if monitor else nullcontext()
+
     # Checkpoint files are written atomically. A writer of the user's own is left as it is.
 
     @property
@@ -356,16 +362,6 @@ def _check_names(kind: type, given: dict[str, Any]) -> None:
             raise TypeError(f"{name}={given[name]!r} is not an option.{hint}")
 
 
-def _can_find_batch_size(strategy: Any) -> bool:
-    """Whether this is DDP of ours with one rank, in the process that is waiting for the finder's result."""
-    return (
-        isinstance(strategy, StrategyMixin)
-        and hasattr(strategy, "configure_ddp")
-        and strategy.world_size == 1
-        and lightning_setup.start_method_of(strategy) == "popen"
-    )
-
-
 class FabricAffinityMixin(StrategyMixin):
     """Gives a Fabric strategy the behaviour and the arguments of Fabric's ``AffinityDDPStrategy``."""
 
@@ -374,6 +370,10 @@ class FabricAffinityMixin(StrategyMixin):
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
         packages.check_bases(cls, StrategyMixin, is_for_fabric=True)
+
+    def all_reduce(self, *args: Any, **kwargs: Any) -> Any:
+        with self._waiting():
+            return super().all_reduce(*args, **kwargs)
 
     def _set_world_ranks(self) -> None:
         self.set_world_ranks()
@@ -392,208 +392,3 @@ class FabricAffinityMixin(StrategyMixin):
         super().barrier(*args, **kwargs)
         if self._checker and not any(run.has_stopped for run in session.current().runs):
             self._checker.report()
-
-
-class AffinityMixin(StrategyMixin):
-    """Gives a Trainer's strategy the behaviour and the arguments of ``AffinityDDPStrategy``.
-
-    Example::
-
-        class MyStrategy(AffinityMixin, DeepSpeedStrategy): ...
-    """
-
-    _recording: Recording | None = None
-    """That of the latest fit."""
-    _checks: TrainerChecks | None = None
-    """Until the run ends or raises."""
-    _seed: TrainerSeed | None = None
-
-    def __init_subclass__(cls, **kwargs: Any) -> None:
-        super().__init_subclass__(**kwargs)
-        packages.check_bases(cls, StrategyMixin, is_for_fabric=False)
-
-    def _configure_launcher(self) -> None:
-        super()._configure_launcher()
-        own, package = session.current(), packages.package_of(type(self)).name
-        if _can_find_batch_size(self) and own.is_first(("batch size finder", package)):
-            lightning_checks.allow_batch_size_finder(own.undo, package, _can_find_batch_size)
-
-    @property
-    def _run(self) -> TrainerRun | None:
-        """It is kept on the session, because a strategy gets copied and pickled."""
-        for run in reversed(session.current().runs):
-            if isinstance(run, TrainerRun) and run.trainer.strategy is self:
-                return run
-        return None
-
-    # Each hook tells the run where the Trainer is.
-
-    def _launch(
-        self, launch: Callable[..., _T], function: Callable[..., Any], *args: Any, **kwargs: Any
-    ) -> _T:
-        call = seeding.own_seed_in_force()
-        self._seed = TrainerSeed(call) if call else None
-        return super()._launch(launch, function, *args, **kwargs)
-
-    def _run_in_rank(self, function: Callable[..., _T], *args: Any, **kwargs: Any) -> _T:
-        trainer: Any = getattr(function, "__self__", None)
-        if not hasattr(trainer, "fit_loop"):  # The user has called the launcher directly.
-            return function(*args, **kwargs)
-        if trainer.state.fn == "fit":  # It saves its own state at a stop. An evaluation is part of the loop.
-            loop.end_loop(session.current())
-        run = TrainerRun(session.current(), trainer, self._options)
-        try:
-            return run.call(partial(function, *args, **kwargs))
-        finally:
-            if lightning_setup.start_method_of(self) != "popen":  # Only the parent gets to teardown.
-                run.end()
-
-    def _begin_run(self) -> None:
-        if run := self._run:
-            run.on_ranks_joined()
-            self._recording = run.recording or self._recording
-
-    def setup_environment(self) -> None:
-        super().setup_environment()
-        if run := self._run:
-            run.requeue.on_group_made()
-            if self._seed:
-                self._seed.on_ranks_joined()
-            if checker := Checker.if_wanted(self._options.consistency_checks):
-                run.undo.callback(setattr, self, "_checks", self._checks)
-                self._checks = TrainerChecks(run, checker)
-
-    def load_checkpoint(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
-        checkpoint: dict[str, Any] = super().load_checkpoint(*args, **kwargs)
-        if run := self._run:
-            # A Lightning that doesn't pass this argument loads any pickle.
-            run.on_load_checkpoint(checkpoint, weights_only=kwargs.get("weights_only", False))
-        if self._checks:
-            self._checks.on_load_checkpoint(checkpoint)
-        return checkpoint
-
-    def process_dataloader(self, dataloader: Any) -> Any:
-        if run := self._run:
-            run.on_dataloader(dataloader)
-            if self._seed:
-                self._seed.on_dataloader(run.trainer, dataloader)
-        if self._checks:
-            self._checks.on_dataloader(dataloader)
-        return super().process_dataloader(dataloader)
-
-    def on_train_start(self) -> None:
-        super().on_train_start()
-        if self.world_size == 1:
-            lightning_checks.drop_unfinished_backward(self.model)
-        if run := self._run:
-            run.on_train_start()
-
-    def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
-        if run := self._run:
-            run.on_train_batch_start(batch_idx)
-        if self._checks:
-            self._checks.on_train_batch_start(batch_idx)
-        super().on_train_batch_start(batch, batch_idx)
-
-    def pre_backward(self, closure_loss: torch.Tensor) -> None:
-        if run := self._run:
-            run.note_progress()
-        if self._checks:
-            self._checks.on_backward()
-        super().pre_backward(closure_loss)
-
-    def on_validation_start(self) -> None:
-        if run := self._run:
-            run.on_evaluation_start()
-        super().on_validation_start()
-
-    def on_test_start(self) -> None:
-        if run := self._run:
-            run.on_evaluation_start()
-        super().on_test_start()
-
-    def on_predict_start(self) -> None:
-        if run := self._run:
-            run.on_evaluation_start()
-        super().on_predict_start()
-
-    def validation_step(self, *args: Any, **kwargs: Any) -> Any:
-        if run := self._run:
-            run.on_evaluation_batch()
-        return super().validation_step(*args, **kwargs)
-
-    def test_step(self, *args: Any, **kwargs: Any) -> Any:
-        if run := self._run:
-            run.on_evaluation_batch()
-        return super().test_step(*args, **kwargs)
-
-    def predict_step(self, *args: Any, **kwargs: Any) -> Any:
-        if run := self._run:
-            run.on_evaluation_batch()
-        return super().predict_step(*args, **kwargs)
-
-    def on_validation_end(self) -> None:
-        super().on_validation_end()
-        if self._checks:
-            self._checks.on_evaluation_end()
-
-    def on_test_end(self) -> None:
-        super().on_test_end()
-        if self._checks:
-            self._checks.on_evaluation_end()
-
-    def on_predict_end(self) -> None:
-        super().on_predict_end()
-        if self._checks:
-            self._checks.on_evaluation_end()
-
-    def on_train_end(self) -> None:
-        super().on_train_end()
-        if self._checks:
-            self._checks.finish()
-
-    def save_checkpoint(
-        self, checkpoint: dict[str, Any], filepath: str | Path, storage_options: Any = None
-    ) -> None:
-        if run := self._run:
-            run.on_save_checkpoint(checkpoint, filepath)
-        if self._recording and not (run and run.recording):  # After its fit.
-            self._recording.add_to(checkpoint, filepath)
-        super().save_checkpoint(checkpoint, filepath, storage_options)
-        if self._checks:
-            self._checks.after_save()
-
-    # After an exception, callbacks that save use these three, and would wait for ranks that never come.
-
-    def barrier(self, *args: Any, **kwargs: Any) -> None:
-        if not self._may_use_collectives():
-            return
-        if self._checks:
-            self._checks.before_barrier(*args, *kwargs.values())
-        super().barrier(*args, **kwargs)
-        if self._checks:
-            self._checks.report()
-
-    def broadcast(self, obj: _T, src: int = 0) -> _T:
-        return super().broadcast(obj, src) if self._may_use_collectives() else obj
-
-    def reduce_boolean_decision(self, decision: bool, all: bool = True) -> bool:
-        if self._checks:
-            self._checks.before_decision()
-        return super().reduce_boolean_decision(decision, all) if self._may_use_collectives() else decision
-
-    def _may_use_collectives(self) -> bool:
-        run = self._run
-        return run is None or run.may_use_collectives()
-
-    def on_exception(self, exception: BaseException) -> None:
-        startup.explain(session.current(), exception)
-        super().on_exception(exception)
-
-    def teardown(self) -> None:
-        """The process group stays, so that ``test`` can follow ``fit``."""
-        try:
-            super().teardown()
-        finally:
-            if (run := self._run) and run.error is not None:
-                run.end()

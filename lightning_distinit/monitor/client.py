@@ -341,6 +341,7 @@ class MonitorClient:
         deadline = time.monotonic() + deadlines.EXIT_WORK
         self.send(EndingItself(deadlines.EXIT_WORK))
         self._failure.set_result(failure)
+        _quietly(self.timer.send_round)
         threads_deadline, timer = math.inf, introspection.WaitTimer()
         while self._has_own_work() and time.monotonic() < deadline:
             waited, _, _ = timer.look()

@@ -56,7 +56,7 @@ class StepTimer:
         if self._optimizer is not None and self._steps_left > 0:
             self._close_window()
             self._read_windows()
-            self._send_round(is_last=True)
+            self.send_round(is_last=True)
         self._steps_left = -1
 
     def enter(self, phase: int) -> None:
@@ -145,9 +145,10 @@ class StepTimer:
                     seconds[phase] += max(0.0, begin.elapsed_time(end) / 1e3) if self._gpu else end - begin
             self._means.append(tuple(round(1e6 * part / max(1, len(steps))) for part in seconds))
             if len(self._means) == WINDOWS_IN_A_ROUND:
-                self._send_round(is_last=False)
+                self.send_round()
 
-    def _send_round(self, *, is_last: bool) -> None:
+    def send_round(self, *, is_last: bool = False) -> None:
+        """When the job has failed, another thread calls this for the windows so far."""
         began, self._round_began = self._round_began, time.monotonic()
         data, computing, waiting = zip(*self._means, strict=True) if self._means else ((), (), ())
         seconds = round(self._round_began - began, 1)

@@ -22,8 +22,8 @@ _MOST_OPEN_ROUNDS = 4
 
 
 def gap_after(windows: int) -> int:
-    """The steps until the next window. Gaps grow from round to round, until one step in eight is timed."""
-    return STEPS_IN_A_WINDOW * (2 ** min(windows // WINDOWS_IN_A_ROUND, 3) - 1)
+    """The steps until the next window. Gaps grow from round to round, until one step in 16 is timed."""
+    return STEPS_IN_A_WINDOW * (2 ** min(windows // WINDOWS_IN_A_ROUND, 4) - 1)
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,8 @@ from collections.abc import Iterator, Sequence
 
 from lightning_distinit.consistency.comparison import describe, differences, outliers
 from lightning_distinit.doctor.records import Finding, Record
-from lightning_distinit.doctor.wording import few, grouped, numbers, who
+from lightning_distinit.doctor.wording import grouped, numbers, who
+from lightning_distinit.errors import few
 
 #: These may differ by local rank, as launch scripts give each rank the adapter next to its GPU.
 _BY_LOCAL_RANK = ("NCCL_IB_HCA",)

@@ -3,9 +3,10 @@
 import ipaddress
 from collections.abc import Iterator, Sequence
 
-from lightning_distinit.doctor import wording
 from lightning_distinit.doctor.records import STAGES, Finding, Record
 from lightning_distinit.doctor.wording import grouped, hosts, numbers, sentence, who
+from lightning_distinit.errors import few
+from lightning_distinit.ranges import name_ranks
 
 _HANGS = "A job would wait at its start until its timeout."
 _SET_ADDRESS = "Set MASTER_ADDR to a name of rank 0's host that all nodes can reach"
@@ -79,7 +80,7 @@ def _rendezvous(records: Sequence[Record]) -> Iterator[Finding]:
             fix + (", or unset it." if is_set and group[0].launcher != "torchrun" else "."),
         )
     if unexplained and (main is None or main.has_arrived):
-        places = wording.few(list(grouped(unexplained, _where)))
+        places = few(list(grouped(unexplained, _where)))
         state = (
             f"though it listens on port {main.port} of {main.host}" if main else "and no word came from it"
         )
@@ -128,14 +129,14 @@ def _missing(records: Sequence[Record]) -> Iterator[Finding]:
     if not missing or first.is_port_taken:
         return
     if first.is_starting:
-        seen = f"{sentence(wording.ranks(missing))} of {first.world_size} did not arrive at {_where(first)}."
+        seen = f"{sentence(name_ranks(missing))} of {first.world_size} did not arrive at {_where(first)}."
         fix = (
             "Read the launcher's output for ranks that failed to start, and check the number of tasks"
             " (WORLD_SIZE) and that their nodes can reach that port. If they are only slow, raise --timeout."
         )
         yield Finding("missing-ranks", "error", missing, seen, _HANGS, fix)
     else:
-        yield _silent(missing, f"{sentence(wording.ranks(missing))} arrived, but then stopped answering.")
+        yield _silent(missing, f"{sentence(name_ranks(missing))} arrived, but then stopped answering.")
 
 
 def _stuck(records: Sequence[Record]) -> Iterator[Finding]:

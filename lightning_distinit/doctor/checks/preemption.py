@@ -8,7 +8,8 @@ from collections.abc import Iterator, Sequence
 
 from lightning_distinit.doctor.records import Finding, Record
 from lightning_distinit.doctor.signal_option import SignalOption
-from lightning_distinit.doctor.wording import few, numbers, sentence, who
+from lightning_distinit.doctor.wording import numbers, sentence, who
+from lightning_distinit.errors import few
 from lightning_distinit.run.slurm import SECONDS_AHEAD
 
 #: Slurm may send the signal this much sooner than it was asked to.

@@ -9,17 +9,8 @@ from collections.abc import Callable, Iterator, Sequence
 
 from lightning_distinit.doctor.checks.placement import sharing_cores, sharing_gpus
 from lightning_distinit.doctor.records import ENOUGH_CORE_SHARE, Finding, Record
-from lightning_distinit.doctor.wording import (
-    count,
-    few,
-    figure,
-    grouped,
-    hosts,
-    machines,
-    numbers,
-    sentence,
-    who,
-)
+from lightning_distinit.doctor.wording import count, figure, grouped, hosts, machines, numbers, sentence, who
+from lightning_distinit.errors import few
 
 #: How many times slower than its peers a rank must be to be reported. GPUs of one model differ by about a
 #: tenth, a busy sibling hyperthread halves a CPU's speed, and timings on a busy machine are noisier still.

@@ -11,7 +11,7 @@ from lightning_distinit.doctor.render.markup import Markup, tag
 from lightning_distinit.doctor.render.node_groups import NodeGroup
 from lightning_distinit.doctor.render.summary import Measure
 from lightning_distinit.placement.machine import Core
-from lightning_distinit.ranges import format_ranges
+from lightning_distinit.ranges import format_ranges, name_ranks
 
 _COLOURS = 8
 _LEFT, _TOP, _WIDTH, _HEIGHT = 70, 10, 820, 120
@@ -31,7 +31,7 @@ def node_picture(group: NodeGroup) -> Markup:
         if len(ranks) == 1:
             return tag("span", str(ranks[0]), class_=f"core {_colour(ranks[0])}", title=title)
         if ranks:
-            return tag("span", "*", class_="core shared", title=f"{title}: local {wording.ranks(ranks)}")
+            return tag("span", "*", class_="core shared", title=f"{title}: local {name_ranks(ranks)}")
         return tag("span", class_="core barred" if allowed.isdisjoint(core.cpus) else "core", title=title)
 
     def gpus(nodes: Collection[int]) -> list[Markup]:
@@ -39,7 +39,7 @@ def node_picture(group: NodeGroup) -> Markup:
         for gpu in (gpu for gpu in machine.gpus if gpu.numa in nodes):
             ranks = [one.local_rank for one in group.ranks if one.gpu == gpu.pci]
             colour = "" if not ranks else _colour(ranks[0]) if len(ranks) == 1 else "shared"
-            owner = wording.ranks(ranks) if ranks else "unused"
+            owner = name_ranks(ranks) if ranks else "unused"
             chips.append(tag("span", f"GPU {gpu.pci}: {owner}", class_=f"gpu {colour}"))
         return chips
 

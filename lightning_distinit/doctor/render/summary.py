@@ -10,7 +10,8 @@ from lightning_distinit.doctor.checks.preemption import fatal_wrappers
 from lightning_distinit.doctor.diagnosis import Diagnosis
 from lightning_distinit.doctor.records import Record
 from lightning_distinit.doctor.signal_option import SignalOption
-from lightning_distinit.doctor.wording import count, few, figure, grouped, hosts, machines, size
+from lightning_distinit.doctor.wording import count, figure, grouped, hosts, machines, size
+from lightning_distinit.errors import few
 
 Lines = list[tuple[str, str]]
 

@@ -8,6 +8,7 @@ from lightning_distinit.doctor import wording
 from lightning_distinit.doctor.diagnosis import Diagnosis
 from lightning_distinit.doctor.render import summary
 from lightning_distinit.doctor.render.node_groups import NodeGroup, group_nodes
+from lightning_distinit.errors import few
 from lightning_distinit.placement.drawing import draw_plan
 
 _WIDTH = 100
@@ -48,7 +49,7 @@ def _picture(group: NodeGroup) -> Iterator[str]:
         yield f"  {line}".rstrip()
     if len(group.nodes) > 1 or group.nodes[0][0].rank:
         places = [wording.who(node) for node in group.nodes]
-        yield _wrapped("  ", f"Those are local ranks. In the job: {wording.few(places, _MOST_NODES, '; ')}")
+        yield _wrapped("  ", f"Those are local ranks. In the job: {few(places, _MOST_NODES, '; ')}")
 
 
 def _wrapped(head: str, text: str) -> str:

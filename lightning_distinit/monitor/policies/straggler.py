@@ -2,11 +2,10 @@
 
 from collections.abc import Iterator
 
+from lightning_distinit.errors import few
 from lightning_distinit.monitor.messages import Message, Noted, Notice
 from lightning_distinit.monitor.state import JobState
 from lightning_distinit.ranges import name_ranks
-
-_MOST_HOSTS = 4
 
 
 def slow_ranks(job: JobState) -> Iterator[Message]:
@@ -16,14 +15,13 @@ def slow_ranks(job: JobState) -> Iterator[Message]:
     new = [slow for rank, slow in job.step_times.named.items() if f"slow {rank}" not in job.said]
     host_of = {rank.number: rank.host for rank in job.all_ranks()}
     hosts = list(dict.fromkeys(host_of[slow.rank] for slow in new))
-    more = f" and {len(hosts) - _MOST_HOSTS} more" if len(hosts) > _MOST_HOSTS else ""
     worst = max(new, key=lambda slow: slow.delay)
     if worst.is_in_data:
         cause = "loading data. Check its share of the data, its disk and its loader's workers"
     else:
         cause = "computing. Check its GPU, other programs on its cores, and work that only this rank does"
     text = (
-        f"{name_ranks(slow.rank for slow in new)} on {', '.join(hosts[:_MOST_HOSTS])}{more}"
+        f"{name_ranks(slow.rank for slow in new)} on {few(hosts)}"
         f" {'are' if len(new) > 1 else 'is'} slow. In each step of {1000 * worst.step_time:.1f} ms, the"
         f" others wait {1000 * worst.delay:.1f} ms ({worst.delay / worst.step_time:.0%}) for rank"
         f" {worst.rank}, which spends that time {cause}."
