@@ -5,13 +5,12 @@ Nothing that is read is ever unpickled or run. A line is checked against its cla
 
 import json
 from dataclasses import fields
-from functools import cache, lru_cache
+from functools import lru_cache
 from typing import Any, get_args
 
 from lightning_distinit.monitor.messages import Message
 
 _CLASSES = {kind.__name__: kind for kind in Message.__subclasses__()}
-_fields = cache(fields)
 
 
 def encode(message: Message) -> bytes:
@@ -35,5 +34,5 @@ def _checked(value: Any, annotation: Any) -> Any:
     if type(value) is list and (arguments := get_args(annotation)):
         return tuple([item if type(item) is arguments[0] else _checked(item, arguments[0]) for item in value])
     if type(value) is dict:  # Unless the annotation is a dataclass, this raises a TypeError too.
-        return annotation(*[_checked(value[field.name], field.type) for field in _fields(annotation)])
+        return annotation(*[_checked(value[field.name], field.type) for field in fields(annotation)])
     raise TypeError(value)
