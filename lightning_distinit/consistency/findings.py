@@ -54,8 +54,8 @@ def start(reports: Reports) -> Iterator[Finding]:
             starts.setdefault(same, (place, []))[1].extend(holders)
     yield Finding(
         f"The ranks would start from different points: {describe(dict(starts.values()), name_ranks)}."
-        " They would mix gradients from different stages of training, and end at different times. Give every rank the"
-        " same checkpoint, in a folder that all nodes can read.",
+        " They would mix gradients from different stages of training, and end at different times. Give"
+        " every rank the same checkpoint, in a folder that all nodes can read.",
         ["start"],
         is_fatal=True,
     )
@@ -106,9 +106,9 @@ def data(reports: Reports) -> Iterator[Finding]:
         else:
             text = (
                 f"The ranks shuffle {loader} with different seeds: {describe(values, name_ranks)}. Their"
-                " shares overlap, so each epoch repeats some samples and leaves out others. Give seed_everything or"
-                " the sampler the same seed on every rank. For noise that differs between ranks, then call"
-                " lightning_distinit.set_seed(seed, per_rank=True)."
+                " shares overlap, so each epoch repeats some samples and leaves out others. Give"
+                " seed_everything or the sampler the same seed on every rank. For noise that differs between"
+                " ranks, then call lightning_distinit.set_seed(seed, per_rank=True)."
             )
         yield Finding(text, [f"data {aspect}"])
 
@@ -125,9 +125,9 @@ def metrics(reports: Reports) -> Iterator[Finding]:
         after = f" after {shorten(repr(next(iter(values))[same - 1]))}," if same else ""
         yield Finding(
             f"The ranks log different metrics with sync_dist=True:{after} {describe(shown, name_ranks)}."
-            " Lightning pairs the ranks' values by their order and not by name, so it mixes up different metrics"
-            f"{', and the job may hang' * is_uneven}. Log the same names in the same order on every rank, or"
-            " leave out sync_dist=True for a rank's own metrics.",
+            " Lightning pairs the ranks' values by their order and not by name, so it mixes up different"
+            f" metrics{', and the job may hang' * is_uneven}. Log the same names in the same order on every"
+            " rank, or leave out sync_dist=True for a rank's own metrics.",
             sorted({f"metric {name}" for names in values for name in names[same : same + 1]}),
             is_urgent=is_uneven,
         )
@@ -155,8 +155,8 @@ def folders(reports: Reports) -> Iterator[Finding]:
             continue
         yield Finding(
             f"The run's files are split over several folders: {name} is {describe(values, name_ranks)}."
-            " Whatever reads one folder, such as a resumed job, misses the other ranks' files. Name the folder for"
-            " something that all ranks share, such as the job's id, and not for the time.",
+            " Whatever reads one folder, such as a resumed job, misses the other ranks' files. Name the"
+            " folder for something that all ranks share, such as the job's id, and not for the time.",
             ["folders"],
         )
 

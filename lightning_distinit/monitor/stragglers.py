@@ -67,7 +67,7 @@ class StepStatistics:
             del self._open[next(iter(self._open))]
 
     def _judge(self, ranks: dict[int, StepTimes]) -> None:
-        first = next(iter(ranks.values()))
+        first, is_last = next(iter(ranks.values())), any(times.is_last for times in ranks.values())
         if first.round == 0:
             self._slow, self._seconds = {}, 0.0
         self._seconds += first.seconds
@@ -81,7 +81,7 @@ class StepStatistics:
         for rank, slow in self._slow.items():
             has_lasted = slow.rounds > 1 and slow.seconds >= _SECONDS_IN_A_RUN
             is_most_of_run = slow.seconds >= max(_SECONDS_AT_THE_END, self._seconds / 2)
-            if has_lasted or (first.is_last and is_most_of_run):
+            if has_lasted or (is_last and is_most_of_run):
                 self.named.setdefault(rank, slow)
 
 
