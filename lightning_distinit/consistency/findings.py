@@ -220,4 +220,5 @@ def _numbers(values: Mapping[float, list[int]]) -> str:
 
 
 def _against_the_rest(values: Mapping[Any, list[int]]) -> str:
-    return f"{name_ranks(outliers(values))} than on {name_ranks(max(values.values(), key=len))}"
+    majority = max(values.values(), key=len)
+    return f"{name_ranks(outliers(values))} than on {name_ranks(majority)}"

@@ -23,7 +23,7 @@ _MOST_OPEN_ROUNDS = 4
 
 def gap_after(windows: int) -> int:
     """The steps until the next window. Gaps grow from round to round, until one step in 16 is timed."""
-    return STEPS_IN_A_WINDOW * (2 ** min(windows // WINDOWS_IN_A_ROUND, 4) - 1)
+    return STEPS_IN_A_WINDOW * ((1 << min(windows // WINDOWS_IN_A_ROUND, 4)) - 1)
 
 
 @dataclass(frozen=True)
