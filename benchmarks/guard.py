@@ -100,10 +100,7 @@ def raise_together(ranks):
 
 def deadlock(ranks):
     site = snapshot.Site("train.py:140 in main: trainer.fit(model)", "gradients")
-    earlier = [
-        snapshot.Collective(number, "all_reduce", "nccl", "Float", 10**6, site=site)
-        for number in range(1, 11)
-    ]
+    earlier = [snapshot.Collective(number, "all_reduce", "nccl", 10**6, site=site) for number in range(1, 11)]
     usual = m.Snapshot(0, snapshot.WAITING, "all_reduce", site, STACK)
     ranks.send(m.Waiting(True, 11))
     number = ranks.expect(m.Inspect).number

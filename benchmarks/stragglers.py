@@ -134,7 +134,7 @@ def run_real_jobs(count):
             ]
         finally:
             noise.kill()
-    print(f"{sum(b' slow. ' in job.stderr for job in jobs)} of {count} healthy jobs named a rank")
+    print(f"{sum(b'In each step of' in job.stderr for job in jobs)} of {count} healthy jobs named a rank")
 
 
 def main():

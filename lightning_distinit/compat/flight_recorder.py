@@ -14,6 +14,7 @@ import torch
 _DUMPS = ("_dump_fr_trace", "_dump_nccl_trace")
 #: With one of these, torch would spend minutes on naming the frames of C++ stacks.
 _NATIVE_STACKS = ("TORCH_FR_CPP_STACK", "TORCH_NCCL_TRACE_CPP_STACK")
+_BYTES = {"Bool": 1, "Byte": 1, "Half": 2, "BFloat16": 2, "Float": 4, "Int": 4, "Double": 8, "Long": 8}
 _OPERATIONS = {
     "all_reduce_barrier": "barrier",
     "_all_gather_base": "all_gather",
@@ -31,8 +32,8 @@ class Entry:
     operation: str
     number: int
     """Ranks pair up their collectives by this number. It is 0 outside the present default group."""
-    dtype: str
     size: int
+    """In bytes, or 0 if that is unknown."""
     is_finished: bool
     frames: tuple[tuple[str, int, str], ...]
     """File, line and function, the innermost last. There are none if autograd's own thread has begun it."""
@@ -86,8 +87,7 @@ def _entry(entry: dict[str, Any], default_group: int | None) -> Entry:
         backend=backend,
         operation=_OPERATIONS.get(name, name),
         number=entry["collective_seq_id"] if is_paired else 0,
-        dtype="".join(entry["input_dtypes"][:1]),
-        size=sum(map(math.prod, entry["input_sizes"])),
+        size=sum(map(math.prod, entry["input_sizes"])) * _BYTES.get("".join(entry["input_dtypes"][:1]), 0),
         is_finished=_is_finished(entry),
         frames=tuple((one["filename"], one["line"], one["name"]) for one in entry.get("frames", [])[::-1]),
     )

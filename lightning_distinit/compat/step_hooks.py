@@ -1,13 +1,17 @@
-"""Two moments in a step that torch has no public hook for."""
+"""The moments in a step that torch has no public hook for: loading a batch, and DDP's waits."""
 
 import sys
 from collections.abc import Callable
-from contextlib import AbstractContextManager, ExitStack
+from contextlib import AbstractContextManager, ExitStack, suppress
+from functools import partial
 from typing import Any
+from weakref import WeakSet
 
 import torch
+from torch.nn.modules.module import register_module_module_registration_hook
+from torch.nn.parallel import DistributedDataParallel
 
-from lightning_distinit.compat.patching import patch
+from lightning_distinit.compat.patching import patch, patch_method
 
 #: A Trainer puts every iterable into a CombinedLoader.
 _ITERATORS = (
@@ -26,23 +30,46 @@ def around_loading(undo: ExitStack, context: Callable[[], AbstractContextManager
 
 
 def _inside(context: Callable[[], AbstractContextManager[None]], stock: Callable[[Any], Any]) -> Any:
-    def fetch(iterator: object) -> Any:
+    def call(instance: object) -> Any:
         with context():
-            return stock(iterator)
+            return stock(instance)
 
-    return fetch
+    return call
+
+
+def ddp_models(undo: ExitStack) -> "WeakSet[DistributedDataParallel]":
+    """A set that gains each model which is wrapped from now on."""
+    models: WeakSet[DistributedDataParallel] = WeakSet()
+
+    def on_submodule(parent: object, *_: object) -> None:
+        if not torch.compiler.is_compiling() and isinstance(parent, DistributedDataParallel):
+            models.add(parent)
+
+    undo.callback(register_module_module_registration_hook(on_submodule).remove)
+    return models
+
+
+def around_buffer_wait(
+    undo: ExitStack, model: DistributedDataParallel, context: Callable[[], AbstractContextManager[None]]
+) -> None:
+    """Surround the broadcast of buffers, such as BatchNorm's, with which DDP begins a forward pass."""
+    if getattr(model, "modules_buffers", None) and (stock := getattr(type(model), "_sync_buffers", None)):
+        patch_method(
+            undo, model, "_sync_buffers", partial(torch.compiler.disable(_inside(context, stock)), model)
+        )
 
 
 def around_gradient_wait(
-    undo: ExitStack, parameter: torch.Tensor, before: Callable[[], None], after: Callable[[], None]
+    undo: ExitStack, model: DistributedDataParallel, before: Callable[[], None], after: Callable[[], None]
 ) -> None:
-    """Surround DDP's wait for the other ranks' gradients, in each backward pass that reaches the parameter.
+    """Surround DDP's wait for the other ranks' gradients.
 
     That wait is a callback which autograd runs once all gradients are computed. DDP queues it after every
     parameter's hooks have run, and callbacks run in the order in which they were queued.
     """
-    engine = getattr(torch.autograd.Variable, "_execution_engine", None)
-    if (queue := getattr(engine, "queue_callback", None)) is None:
+    queue = getattr(getattr(torch.autograd.Variable, "_execution_engine", None), "queue_callback", None)
+    plain = (one for one in model.parameters() if type(one) is torch.nn.Parameter and one.requires_grad)
+    if queue is None or not _may_change_hooks() or (parameter := next(plain, None)) is None:
         return
 
     def on_gradients_computed() -> None:
@@ -51,6 +78,13 @@ def around_gradient_wait(
 
     def on_gradient(_: torch.Tensor) -> None:
         if not torch.compiler.is_compiling():
-            queue(on_gradients_computed)
+            with suppress(RuntimeError):  # A library has called the hook by itself, outside a backward pass.
+                queue(on_gradients_computed)
 
     undo.callback(parameter.register_post_accumulate_grad_hook(on_gradient).remove)  # type: ignore[no-untyped-call]
+
+
+def _may_change_hooks() -> bool:
+    """Not from an optimizer that steps inside the backward pass, nor if that pass would be compiled again."""
+    counters = getattr(sys.modules.get("torch._dynamo.utils"), "counters", {})
+    return torch._C._current_graph_task_id() == -1 and not counters.get("compiled_autograd")

@@ -2,10 +2,12 @@
 
 import math
 from collections import Counter
+from contextlib import ExitStack
 from typing import Any
 
 from lightning_distinit.compat import lightning_loops, lightning_results
 from lightning_distinit.monitor.client import MonitorClient
+from lightning_distinit.monitor.messages import SyncedMetrics
 from lightning_distinit.monitor.snapshot import BatchCount, LoopState
 
 _MOST_PASSES = 8
@@ -22,8 +24,9 @@ class TrainerProgress:
         self._begun: dict[str, int] = {}  # The batches of the latest passes.
         self._lengths: dict[str, int] = {}  # Where they are known.
 
-    def follow(self, monitor: MonitorClient | None) -> None:
+    def follow(self, undo: ExitStack, monitor: MonitorClient | None) -> None:
         self._monitor = monitor
+        lightning_results.before_epoch_reductions(undo, self._trainer, self._send_metric_names)
         self._note_step()
 
     def on_train_batch_start(self, index: int) -> None:
@@ -70,6 +73,10 @@ class TrainerProgress:
             oldest = next(one for one in self._begun if one != self._epoch)
             del self._begun[oldest]
             self._lengths.pop(oldest, None)
+
+    def _send_metric_names(self, _: bool) -> None:
+        if self._monitor and (names := lightning_results.synced_metrics(self._trainer)):
+            self._monitor.send(SyncedMetrics(names))
 
     def _note_step(self) -> None:
         if self._monitor:

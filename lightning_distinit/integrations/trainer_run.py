@@ -103,7 +103,7 @@ class TrainerRun(Run):
         if self._is_fit:
             lightning_restart.around_validation(self.undo, self.trainer, self._validate)
         self.begin(self.config, monitor)
-        self._progress.follow(None if self.is_nested else monitor)
+        self._progress.follow(self.undo, None if self.is_nested else monitor)
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any], *, weights_only: bool | None) -> None:
         """Only the checkpoint that the run starts from counts: callbacks may load others."""

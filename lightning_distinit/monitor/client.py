@@ -254,9 +254,11 @@ class MonitorClient:
             return
         self.wait_for_cause(error)
         self._phase, cause = _Phase.EXITING, f"raised {introspection.describe(error)}"
-        if isinstance(error, KeyboardInterrupt):
+        if is_ctrl_c := isinstance(error, KeyboardInterrupt):
             self.send(Interrupted())
-        self.send(Failed(cause, stack=introspection.traceback_of(error)))
+        self.send(
+            Failed(cause, 1, introspection.traceback_of(error), "interrupt" if is_ctrl_c else "exception")
+        )
         first = self._failure.result() if wait([self._failure], deadlines.CAUSE).done else None
         # The same error is shown once: by the first rank that has it, unless its monitor has done so.
         if first is None or first.cause != cause or (first.rank == self.rank and not first.traceback):
@@ -306,8 +308,8 @@ class MonitorClient:
         match message:
             case EndJob():
                 self._end_process(message)
-            case Inspect(number):
-                _quietly(lambda: self.send(self._inspector.snapshot(number, is_saving=bool(self._saves))))
+            case Inspect():
+                _quietly(lambda: self.send(self._inspector.snapshot(message, is_saving=bool(self._saves))))
             case Awaited(collectives):
                 self._awaited_at = own if (own := c10d.collective_count()) < collectives else None
             case ReportPosition():

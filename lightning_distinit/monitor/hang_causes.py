@@ -48,8 +48,10 @@ def _uneven_batches(snapshots: Mapping[int, Snapshot]) -> Iterator[str]:
 
 
 def _lone_call(snapshots: Mapping[int, Snapshot], groups: Sequence[RankGroup]) -> Iterator[str]:
-    """A call that some ranks make and others don't."""
+    """A call that only some ranks make, unless an odder group is in a collective of the user's own."""
     for group in groups:
+        if _is_users_collective(group):
+            return
         call = group.site.call
         ranks = [rank for other in groups if other.site.call == call for rank in other.ranks]
         who = name_ranks(ranks)
@@ -91,11 +93,16 @@ def _lone_metric(snapshots: Mapping[int, Snapshot], group: RankGroup, who: str) 
     )
 
 
+def _is_users_collective(group: RankGroup) -> bool:
+    return bool(group.operation and group.site.line) and not (group.site.call or group.site.via)
+
+
 def _unknown_cause(groups: Sequence[RankGroup]) -> str:
-    odd = next((one for one in groups if one.operation and one.site.call != library_frames.GRADIENTS), None)
+    suspects = [one for one in groups if one.operation and one.site.call != library_frames.GRADIENTS]
+    odd = next(iter([*filter(_is_users_collective, suspects), *suspects]), None)
     has_gradients = any(one.site.call == library_frames.GRADIENTS for one in groups)
     if len({(one.operation.partition(" ")[0], one.site) for one in groups}) == 1:
-        return "Every rank must pass tensors of the same size to this collective."
+        return "Every rank must pass tensors of the same size and type to this collective."
     if odd is None:
         return f"Some ranks seem to have more batches than others. {_EVEN_OUT}"
     is_counted = any(one.first.loop.batch_counts for one in groups)

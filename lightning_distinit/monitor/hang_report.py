@@ -71,12 +71,13 @@ def group_ranks(snapshots: Mapping[int, Snapshot], hosts: Mapping[int, str]) -> 
     """If no rank is at work, each is shown at the first collective in which the ranks differed."""
     is_hopeless = all(one.state in (*snapshot.BLOCKED, snapshot.EXITED) for one in snapshots.values())
     parted = mismatch.first_difference(snapshots) if is_hopeless else {}
-    needs_size = len({(each.operation, each.site.call) for each in parted.values()}) == 1
+    kinds = {(each.operation, each.size) for each in parted.values()}
+    needs_size = len(kinds) > len({operation for operation, _ in kinds}) == 1
     places: dict[tuple[str, str, Site], list[int]] = defaultdict(list)
     for rank, one in sorted(snapshots.items()):
         operation, site = one.operation, one.site
         if each := parted.get(rank):
-            operation = f"{each.operation} of {each.size}" if needs_size else each.operation
+            operation = f"{each.operation} of {each.size:,} bytes" if needs_size else each.operation
             site = each.site if each.site.line else Site(site.line, each.site.call)
         # Whether a rank has yet noticed that its collective has failed is a matter of chance.
         places[snapshot.WAITING if one.state == snapshot.BROKEN else one.state, operation, site].append(rank)

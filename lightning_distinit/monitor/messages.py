@@ -146,6 +146,7 @@ class Failed(Message):
     cause: str
     status: int = 1
     stack: str = ""
+    kind: str = "killed"
 
 
 @dataclass(frozen=True)
@@ -214,6 +215,8 @@ class EndJob(Message):
     status: int = 1
     traceback: str = ""
     step: int = -1
+    kind: str = "killed"
+    """For the ``report_file``, whose manual lists the kinds."""
     told_by: int = -1
     """The rank whose monitor has already printed this, with a report."""
 
@@ -321,6 +324,13 @@ class Listening(Message):
     """The kernel's id of the thread that reads the monitor's messages."""
 
     thread: int
+
+
+@dataclass(frozen=True)
+class SyncedMetrics(Message):
+    """The names that the rank is about to sync, in case the backend aborts it for them."""
+
+    names: tuple[str, ...]
 
 
 @dataclass(frozen=True)

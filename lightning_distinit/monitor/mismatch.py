@@ -62,8 +62,8 @@ def can_match(a: Collective, b: Collective) -> bool:
         return True
     if a.operation != b.operation:  # NCCL's barrier is an all_reduce of one element.
         operations = {a.operation, b.operation}
-        return a.backend == "nccl" and operations == {"barrier", "all_reduce"} and max(a.size, b.size) <= 1
-    return a.operation not in _ALIKE_IN_SIZE or a.dtype != b.dtype or a.size == b.size
+        return a.backend == "nccl" and operations == {"barrier", "all_reduce"} and max(a.size, b.size) <= 4
+    return a.operation not in _ALIKE_IN_SIZE or a.size == b.size or 0 in (a.size, b.size)
 
 
 def _distinct(snapshots: Iterable[Snapshot]) -> list[Snapshot]:
@@ -76,9 +76,7 @@ def _kinds_by_slot(snapshots: Iterable[Snapshot]) -> dict[Slot, list[Collective]
     slots: dict[Slot, dict[object, dict[int, Collective]]] = defaultdict(lambda: defaultdict(dict))
     for one in _distinct(snapshots):
         for each in one.collectives:
-            sizes = slots[each.backend, each.number][
-                each.operation, each.dtype, each.is_awaited, each.site.call
-            ]
+            sizes = slots[each.backend, each.number][each.operation, each.is_awaited, each.site.call]
             if len(sizes) < 2:
                 sizes.setdefault(each.size, each)
     return {

@@ -103,6 +103,7 @@ def _failure(job: JobState) -> dict[str, Any] | None:
     ending = job.endings.get(failure.rank)
     explained = [json.loads(notice.details) for notice in job.reports if notice.topic == "ending"]
     return {
+        "kind": failure.kind,
         "message": failure.summary,
         "rank": failure.rank if failure.rank >= 0 else None,
         "host": failure.host or None,

@@ -1,5 +1,6 @@
 """Looks at the rank's main thread from another thread, without touching it."""
 
+import linecache
 import sys
 import time
 import traceback
@@ -12,12 +13,13 @@ import torch.distributed as dist
 from lightning_distinit import deadlines
 from lightning_distinit.compat import flight_recorder, interpreter, library_frames, lightning_results
 from lightning_distinit.monitor import introspection, snapshot, stacks
-from lightning_distinit.monitor.messages import Snapshot
+from lightning_distinit.monitor.messages import Inspect, Snapshot
 from lightning_distinit.monitor.snapshot import Collective, LoopState
 
 _FINISHED_ENTRIES, _UNFINISHED_ENTRIES = 10, 6
 _SECONDS_BETWEEN_LOOKS = 1.0
 _BUSY_SHARE_OF_CPU = 0.1
+_STANDARD_LIBRARY = linecache.__file__.removesuffix("linecache.py")
 
 
 class RankInspector:
@@ -54,19 +56,21 @@ class RankInspector:
             self._is_waiting = is_held and self.still_for >= deadlines.COLLECTIVE
         return self._is_waiting or self.broken_by is not None
 
-    def snapshot(self, inspection: int, *, is_saving: bool) -> Snapshot:
+    def snapshot(self, inspect: Inspect, *, is_saving: bool) -> Snapshot:
         error = self.broken_by
         frames = _frames_of(error) if error else _walk(interpreter.main_thread_frame())
         stack = [(frame.f_code.co_filename, line or 0, frame.f_code.co_name) for frame, line in frames]
-        if introspection.is_in_debugger() and not self._is_waiting:
+        # When the job is ending, there is no time to see whether a wait will last.
+        is_waiting = self._is_waiting or (inspect.is_final and _is_in_any_collective())
+        if introspection.is_in_debugger() and not is_waiting:
             state = snapshot.DEBUGGING
-        elif error or self._is_waiting:
+        elif error or is_waiting:
             state = snapshot.BROKEN if error else snapshot.WAITING
         elif is_saving or stacks.is_loading_data(stack):
             state = snapshot.SAVING if is_saving else snapshot.LOADING
         else:
             state = snapshot.RUNNING
-        found = Snapshot(inspection, state, site=stacks.site_of(stack), stack=stacks.to_text(stack))
+        found = Snapshot(inspect.number, state, site=stacks.site_of(stack), stack=stacks.to_text(stack))
         if state not in snapshot.BLOCKED:
             return found
         entries = flight_recorder.recent_entries(_FINISHED_ENTRIES, _UNFINISHED_ENTRIES)
@@ -97,7 +101,7 @@ class RankInspector:
     def _is_held(self, counters: list[tuple[int, int]]) -> bool:
         cpu_time, earlier = time.process_time(), self._cpu_time
         self._cpu_time = cpu_time
-        if introspection.is_in_collective():
+        if introspection.is_in_collective() or _is_in_native_wait():
             return True
         if not counters:  # There is no record. A backward pass that uses no CPU is waiting for gradients.
             is_idle = cpu_time - earlier < _BUSY_SHARE_OF_CPU * _SECONDS_BETWEEN_LOOKS
@@ -119,10 +123,23 @@ class RankInspector:
         self, entries: list[flight_recorder.Entry], awaited: list[flight_recorder.Entry]
     ) -> tuple[Collective, ...]:
         return tuple(
-            Collective(e.number, e.operation, e.backend, e.dtype, e.size, e in awaited, _site_of(e))
+            Collective(e.number, e.operation, e.backend, e.size, e in awaited, _site_of(e))
             for e in entries
             if e.number and self._has_group()
         )
+
+
+def _is_in_any_collective() -> bool:
+    return introspection.is_in_collective() or bool(_unfinished(flight_recorder.recent_entries(0, 1)))
+
+
+def _is_in_native_wait() -> bool:
+    """As for ``irecv``, which is in no record. Python's own waits have a frame in the standard library."""
+    if (frame := interpreter.main_thread_frame()) is None:
+        return False
+    file = frame.f_code.co_filename
+    is_pythons = file.startswith(_STANDARD_LIBRARY) and "-packages/" not in file
+    return not is_pythons and ".wait()" in linecache.getline(file, frame.f_lineno or 0)
 
 
 def _walk(frame: FrameType | None) -> list[tuple[FrameType, int]]:

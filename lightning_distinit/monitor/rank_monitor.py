@@ -7,6 +7,7 @@ import struct
 import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -41,6 +42,7 @@ from lightning_distinit.monitor.messages import (
     Snapshot,
     StopReached,
     Suspended,
+    SyncedMetrics,
 )
 from lightning_distinit.monitor.policies import network
 from lightning_distinit.monitor.process_tree import ProcessTree
@@ -91,6 +93,7 @@ class RankMonitor:
         self._crash_report = ""
         self._world_size, self._step, self._listener = world_size, map_step(step_file), 0
         self._memory = MemoryWatch(Path(f"/proc/{pid}"))
+        self._loop = snapshot.LoopState()
         self._held_heartbeat: Heartbeat | None = None
         self._has_children = bool(children)
         self._has_coordinator, self._has_rank_0_left = True, False
@@ -195,6 +198,8 @@ class RankMonitor:
                     self._after(seconds + 1, "kill", self._kill)
                 case Detach():
                     self._is_done = True
+                case SyncedMetrics(names):
+                    self._loop = snapshot.LoopState(synced_metrics=names)
                 case Listening(thread):
                     self._listener = thread
                 case Snapshot(inspection) if inspection:
@@ -330,8 +335,9 @@ class RankMonitor:
             rank_proxy.manner_of_death(status, self._crash_report, was_told, self._memory)
         )
         last_word = rank_proxy.aborted_in_collective(self._crash_report)
-        self._send(last_word or Interrupted())
-        self._send(Failed(failure.cause, stack=rank_proxy.crash_summary(self._crash_report)))
+        self._send(replace(last_word, loop=self._loop) if last_word else Interrupted())
+        kind = rank_proxy.kind_of_death(status, was_told, self._memory)
+        self._send(Failed(failure.cause, 1, rank_proxy.crash_summary(self._crash_report), kind))
         patience = deadlines.ANSWER + heartbeat_lag(self._world_size) + 1 if last_word else 1
         self._after(patience if self._has_coordinator else 0, "fail", lambda: self._fail(failure))
 
@@ -344,7 +350,9 @@ class RankMonitor:
             self._was_told_to_stop |= number == signal.SIGTERM
             if number == signal.SIGINT and self._own.run.watches_ctrl_c:
                 self._send(Interrupted())
-                stuck = Failed("was interrupted (Ctrl-C) and did not respond", 128 + signal.SIGINT)
+                stuck = Failed(
+                    "was interrupted (Ctrl-C) and did not respond", 128 + signal.SIGINT, kind="interrupt"
+                )
                 self._once_after(deadlines.CTRL_C, "ctrl-c", lambda: self._send(stuck))  # noqa: B023
 
     def _read_crash(self) -> None:

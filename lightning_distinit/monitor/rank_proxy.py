@@ -52,3 +52,11 @@ def manner_of_death(
         return f"was killed by SIGKILL; {memory.describe()}"
     name = next((known.name for known in signal.Signals if known == number), f"signal {number}")
     return f"was killed by {name} ({signal.strsignal(number)})"
+
+
+def kind_of_death(status: int | None, was_told_to_stop: bool, memory: MemoryWatch) -> str:
+    if status in (None, signal.SIGKILL) and memory.has_run_out():
+        return "memory"
+    if was_told_to_stop or status in (signal.SIGTERM, signal.SIGINT):
+        return "interrupt"
+    return "exit" if status is not None and os.WIFEXITED(status) else "killed"

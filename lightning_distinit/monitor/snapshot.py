@@ -39,8 +39,8 @@ class Collective:
     number: int
     operation: str
     backend: str = "gloo"
-    dtype: str = ""
     size: int = 0
+    """In bytes, or 0 if that is unknown."""
     is_awaited: bool = False
     """Whether it is unfinished, and the rank can't go on without it."""
     site: Site = Site()

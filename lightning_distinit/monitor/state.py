@@ -182,10 +182,10 @@ class JobState:
     def all_ranks(self) -> Iterable[RankState]:
         return chain(self.ranks.values(), self.exited.values())
 
-    def end(self, number: int, cause: str, status: int = 1, traceback: str = "") -> EndJob:
+    def end(self, number: int, kind: str, cause: str, status: int = 1, traceback: str = "") -> EndJob:
         """The command that ends the job because of this rank."""
         rank = self.ranks.get(number) or self.exited[number]
-        return EndJob(number, rank.host, cause, status, traceback, rank.step)
+        return EndJob(number, rank.host, cause, status, traceback, rank.step, kind)
 
     def join(self, number: int, host: str) -> None:
         self.ranks[number] = RankState(number, host)

@@ -23,6 +23,8 @@ from lightning_distinit.monitor.stragglers import STEPS_IN_A_WINDOW, WINDOWS_IN_
 
 DATA, COMPUTING, WAITING = range(3)
 _STEPS_TO_WARM_UP = 3
+#: Of several optimizers, one counts the steps, until another has taken so many without it.
+_STEPS_TO_TAKE_OVER = 8
 _MOST_MARKS_IN_A_STEP = 2000
 
 #: The phase that begins, and a time or a CUDA event.
@@ -36,6 +38,7 @@ class StepTimer:
         self._step, self._send = step, send
         self._window_hooks = undo.enter_context(ExitStack())
         undo.callback(register_optimizer_step_post_hook(self._on_optimizer_step).remove)
+        self._models = step_hooks.ddp_models(undo)
         self._gpu: torch.device | None = None
         self.begin_run(0)
 
@@ -43,6 +46,7 @@ class StepTimer:
         self._window_hooks.close()
         self._run, self._round, self._round_began = run, 0, time.monotonic()
         self._optimizer: weakref.ref[Optimizer] | None = None
+        self._other_steps: dict[int, int] = {}  # By an optimizer's id, since the followed one last stepped.
         self._steps_left = _STEPS_TO_WARM_UP
         """In the present window or gap."""
         self._marks: list[_Mark] | None = None
@@ -92,7 +96,13 @@ class StepTimer:
         if (followed := self._optimizer and self._optimizer()) is None:
             self._optimizer = weakref.ref(optimizer)
         elif optimizer is not followed:
-            return
+            steps = self._other_steps[id(optimizer)] = self._other_steps.get(id(optimizer), 0) + 1
+            if steps < _STEPS_TO_TAKE_OVER:
+                return
+            self._optimizer = weakref.ref(optimizer)
+            self._step[0] += steps - 1
+            self.skip_step()
+        self._other_steps.clear()
         self._step[0] = max(self._step[0], 0) + 1
         self._steps_left -= 1
         if self._window is not None or self._steps_left == 0:
@@ -122,11 +132,12 @@ class StepTimer:
         self._window, self._steps_left = [], STEPS_IN_A_WINDOW
         self._windows_begun += 1
         step_hooks.around_loading(self._window_hooks, partial(self.during, DATA))
-        parameters = (one for group in optimizer.param_groups for one in group["params"])
-        if (parameter := next((one for one in parameters if one.requires_grad), None)) is not None:
-            self._gpu = parameter.device if parameter.is_cuda else None
-            before, after = partial(self.enter, WAITING), partial(self.enter, COMPUTING)
-            step_hooks.around_gradient_wait(self._window_hooks, parameter, before, after)
+        parameter = next(one for group in optimizer.param_groups for one in group["params"])
+        self._gpu = parameter.device if parameter.is_cuda else None
+        before, after = partial(self.enter, WAITING), partial(self.enter, COMPUTING)
+        for model in self._models:
+            step_hooks.around_buffer_wait(self._window_hooks, model, partial(self.during, WAITING))
+            step_hooks.around_gradient_wait(self._window_hooks, model, before, after)
 
     def _close_window(self) -> None:
         self._window_hooks.close()

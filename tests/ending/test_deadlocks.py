@@ -87,6 +87,12 @@ class BarrierAtEpochEnd(Callback):
         module.all_gather(torch.ones(1))
 
 
+class LogAloneAfterValidation(Callback):
+    def on_validation_epoch_end(self, trainer, module):
+        if trainer.is_global_zero:
+            module.log("bleu", 1.0, sync_dist=True)
+
+
 def fit_with(callbacks, scenario, _):
     scenario.trainer = {"callbacks": [kind() for kind in callbacks], **scenario.trainer}
     scenario.new_trainer().fit(Model(scenario))
@@ -142,9 +148,21 @@ CASES = {
     ),
     "under Lightning's launcher": (on_rank_0(save, launcher="popen"), [line_of(save)]),
     "under torchrun": (on_rank_0(save, launcher="torchrun"), [line_of(save)]),
+    "gloo aborts on a metric": (
+        {"main": partial(fit_with, [LogAloneAfterValidation]), "trainer": {"enable_checkpointing": True}},
+        ["'bleu' is logged with sync_dist=True"],
+    ),
+    "a gather beside a metric that all log": (
+        {"ranks": 3, "at": {"step2": {"0": [gather, log_extra], "others": log_extra}}},
+        [line_of(gather), "all_gather must be called on every rank, not only on rank 0"],
+    ),
     "gloo aborts": (
         {"at": {"step2": {"all": reduce_own_size}}},
-        [r"aborted in all_reduce .*\d+ in reduce_own_size: ", "must pass tensors of the same size"],
+        [
+            f"{DIFFERENT} 2, and gloo has aborted rank",
+            r"aborted in all_reduce .*\d+ in reduce_own_size: ",
+            "must pass tensors of the same size",
+        ],
     ),
 }
 for front_end in ("plain", "fabric", "accelerate"):

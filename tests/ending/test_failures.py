@@ -35,7 +35,7 @@ from tests.support.actions import (
     sys_exit,
     wait_for,
 )
-from tests.support.internals import is_monitor, set_deadline
+from tests.support.internals import drop_the_record_of_collectives, is_monitor, set_deadline
 
 BUG = "raised ValueError: the user's own bug"
 HOW = {
@@ -232,7 +232,8 @@ def test_ctrl_c(start, times, peers):
 
 @pytest.mark.slow
 def test_sigterm_ends_ranks_that_wait_in_different_collectives(start):
-    job = start(at={"step2": {"0": barrier, "1": carry_on}})
+    """Even without the record of collectives that would prove the deadlock at once."""
+    job = start(at={"step2": {"0": barrier, "1": carry_on}}, first=drop_the_record_of_collectives)
     _, second = job.wait_for("step2.0", "step2.1")
     job.signal(signal.SIGTERM, [second])
     assert job.finish(90) == [143, 143], job.output

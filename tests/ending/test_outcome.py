@@ -4,11 +4,15 @@ import json
 import os
 import re
 import time
+from contextlib import nullcontext
+from functools import partial
 from pathlib import Path
 
 import pytest
 import torch
 from lightning.pytorch import LightningModule
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader
 
@@ -18,7 +22,7 @@ from tests.ending.test_deadlocks import save
 from tests.frontends.loop import loop_command
 from tests.support.actions import ask_to_stop, boom, kill
 from tests.support.model import make_trainer
-from tests.support.requirements import needs_gloo_record
+from tests.support.requirements import needs_fully_shard_on_cpu, needs_gloo_record
 from tests.support.scripts import python
 
 REPORT = {"report_file": "reports/outcome.json"}
@@ -66,7 +70,12 @@ def test_an_exception_gives_its_step_and_its_stack(start):
     message = f"rank 1 on {HOST} raised ValueError: the user's own bug (step 7)"
     assert f"ending the job: {message}\n" in job.output
     assert (report["status"], report["last_step"]) == ("failed", 7)
-    assert [report["failure"][key] for key in ("message", "rank", "host")] == [message, 1, HOST]
+    assert [report["failure"][key] for key in ("kind", "message", "rank", "host")] == [
+        "exception",
+        message,
+        1,
+        HOST,
+    ]
     assert "in boom" in report["failure"]["stack"]
 
 
@@ -86,7 +95,7 @@ def test_a_deadlock_has_the_whole_stack_of_each_group(start):
         ([1], "barrier"),
         ([0, 2], "all_reduce"),
     ]
-    assert failure["rank"] is None
+    assert (failure["kind"], failure["rank"]) == ("deadlock", None)
     assert all("in _run_stage" in group["stack"] for group in failure["groups"])
 
 
@@ -155,7 +164,7 @@ def test_lack_of_memory_is_claimed_only_after_a_new_kill(tmp_path, kind, files):
     assert not watch.has_run_out()
 
 
-STEPS, STEP, DELAY = 100, 0.02, 0.06
+STEPS, STEP, DELAY = 110, 0.02, 0.06
 
 
 def pause(phase, slow_phase):
@@ -176,7 +185,7 @@ class Timed(LightningModule):
         super().__init__()
         self.slow_phase, self.layers = (
             slow_phase,
-            torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.Dropout()),
+            torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.BatchNorm1d(2)),
         )
 
     def forward(self, batch):
@@ -198,32 +207,31 @@ def fit_with_a_trainer(slow_phase):
 
 def fit_by_hand(slow_phase):
     lightning_distinit.init("gloo", **REPORT)
-    model = DistributedDataParallel(Timed(slow_phase))
-    optimizer = model.module.configure_optimizers()
-    for batch in batches(slow_phase):
+    model = DistributedDataParallel(Timed(None))
+    first, second = (model.module.configure_optimizers() for _ in range(2))
+    for step, batch in enumerate(batches(slow_phase)):
         model(batch).backward()
-        optimizer.step()
+        (second if step else first).step()
+        pause("computing", slow_phase)  # The other rank waits for this where DDP sends BatchNorm's buffers.
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("fit", [fit_with_a_trainer, fit_by_hand])
-@pytest.mark.parametrize(("phase", "words"), [("data", "loading data"), ("computing", "computing")])
+@pytest.mark.parametrize(
+    ("phase", "words"), [("data", "to get its batch"), ("computing", "that time computing")]
+)
 def test_a_slow_rank_is_named_by_the_end(start, fit, phase, words):
     job = start(command=python(fit, phase))
     report = outcome(job)
-    assert len(re.findall(f"rank 1 on {HOST} is slow.* spends that time {words}", job.output)) == 1, (
-        job.output
-    )
+    assert len(re.findall(f"rank 1 on {HOST}.* the others wait .*{words}", job.output)) == 1, job.output
     (slow,), (first, second) = report["slow_ranks"], (one["step_time"] for one in report["ranks"])
     assert (slow["rank"], slow["host"], slow["phase"]) == (1, HOST, phase)
+    assert report["last_step"] == STEPS
     assert second[phase] >= DELAY > first[phase]
     assert first["waiting"] > second["waiting"]
 
 
-def train_compiled(is_watched):
-    """Leaves the weights, and how many frames torch has compiled."""
-    lightning_distinit.init("gloo", failure_guard=is_watched)
-    torch.manual_seed(0)
+def compiled_step():
     model = DistributedDataParallel(torch.nn.Linear(2, 2))
     optimizer = torch.optim.AdamW(model.parameters())
 
@@ -232,16 +240,57 @@ def train_compiled(is_watched):
         model(batch).square().sum().backward()
         optimizer.step()
 
-    for batch in DataLoader(torch.ones(200, 2)):
-        step(batch)
-    seen = [model.module.weight.tolist(), torch._dynamo.utils.counters["stats"]["unique_graphs"]]
-    Path(f"seen.{is_watched}").write_text(json.dumps(seen))
+    return model, step
+
+
+def compiled_model(has_compiled_autograd=False):
+    model = DistributedDataParallel(torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.BatchNorm1d(2)))
+    optimizer, compiled = torch.optim.SGD(model.parameters(), 0.01), torch.compile(model, backend="eager")
+    compiler = torch.compile(backend="eager")
+
+    def step(batch):
+        loss = (model if has_compiled_autograd else compiled)(batch).square().sum()
+        with torch._dynamo.compiled_autograd._enable(compiler) if has_compiled_autograd else nullcontext():
+            loss.backward()
+        optimizer.step()
+
+    return model, step
+
+
+def optimizers_in_the_backward_pass():
+    """fully_shard calls the parameters' hooks by itself."""
+    model = fully_shard(torch.nn.Linear(2, 2), mesh=init_device_mesh("cpu", (2,)))
+    optimizers = {one: torch.optim.SGD([one], 0.01, foreach=False) for one in model.parameters()}
+    for parameter in optimizers:
+        parameter.register_post_accumulate_grad_hook(lambda one: optimizers[one].step())
+    return model, lambda batch: model(batch).square().sum().backward()
+
+
+def train_in_delicate_ways(is_watched):
+    """Leaves the weights, and how much torch has compiled."""
+    lightning_distinit.init("gloo", failure_guard=is_watched)
+    torch.manual_seed(0)
+    seen, counters = [], torch._dynamo.utils.counters
+    for way in (
+        optimizers_in_the_backward_pass,
+        compiled_model,
+        partial(compiled_model, True),
+        compiled_step,
+    ):
+        model, step = way()
+        for batch in DataLoader(torch.rand(400, 2), 2):
+            step(batch)
+        weights = str([one.detach().sum() for one in model.parameters()])
+        seen.append([weights, counters["stats"]["unique_graphs"], counters["compiled_autograd"]["captures"]])
+        del counters["compiled_autograd"]
+    Path(f"seen.{is_watched}.{lightning_distinit.get_rank()}").write_text(json.dumps(seen))
 
 
 @pytest.mark.slow
+@needs_fully_shard_on_cpu
 def test_timing_changes_no_result_and_makes_torch_compile_nothing_more(start, tmp_path):
     for is_watched in (True, False):
-        job = start(command=python(train_compiled, is_watched))
-        assert job.finish(120) == [0, 0], job.output
+        job = start(command=python(train_in_delicate_ways, is_watched))
+        assert job.finish(100) == [0, 0], job.output
         assert "recompile" not in job.output
-    assert (tmp_path / "seen.True").read_text() == (tmp_path / "seen.False").read_text()
+    assert (tmp_path / "seen.True.0").read_text() == (tmp_path / "seen.False.0").read_text()

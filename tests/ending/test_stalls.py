@@ -129,6 +129,10 @@ def test_after_a_minute_each_late_rank_is_described_and_the_job_then_finishes(st
     assert "hold_gil_in_one_system_call" in (tmp_path / "outcome.json").read_text()
 
 
+def wait_for_a_message():
+    dist.irecv(torch.ones(1), 1).wait()
+
+
 def be_late():
     sleep(8)
     mark("late")
@@ -147,8 +151,20 @@ def be_late():
             signal.SIGTERM,
             {"at": {"step2": {"1": be_late}}, "first": internals.drop_the_record_of_collectives},
         ),
+        (
+            signal.SIGTERM,
+            {"command": loop_command(at={3: {0: wait_for_a_message, 1: be_late}}, reports_steps=False)},
+        ),
     ],
-    ids=["SIGTERM", "Ctrl-C", "SIGTERM in a script", "Ctrl-C in a script", "nobody waits", "no record"],
+    ids=[
+        "SIGTERM",
+        "Ctrl-C",
+        "SIGTERM in a script",
+        "Ctrl-C in a script",
+        "nobody waits",
+        "no record",
+        "irecv",
+    ],
 )
 def test_a_signal_makes_a_stuck_job_say_where_it_is(start, number, plan):
     job = start(**plan)

@@ -14,7 +14,7 @@ from tests.monitor.events import ANSWER, everyone, only, others, play
 
 RUN = everyone(m.RunStarted(1))
 LINE = s.Site("train.py:9 in main: work()")
-GRADIENTS = s.Collective(7, "all_reduce", "gloo", "Float", 10, True, replace(LINE, call="gradients"))
+GRADIENTS = s.Collective(7, "all_reduce", "gloo", 40, True, replace(LINE, call="gradients"))
 BARRIER = s.Collective(7, "barrier", is_awaited=True, site=LINE)
 EARLIER = replace(GRADIENTS, number=6, is_awaited=False)
 
@@ -75,7 +75,7 @@ UNPROVEN = {
         *waits([0], replace(GRADIENTS, operation="all_to_all", size=3)),
         *waits([1, 2], replace(GRADIENTS, operation="all_to_all")),
     ],
-    "the same bytes in another type": [*waits([0], replace(GRADIENTS, dtype="Half", size=20)), *REST],
+    "an unknown size": [*waits([0], replace(GRADIENTS, size=0)), *REST],
     "a coalesced collective": [*waits([0], replace(BARRIER, operation="coalesced")), *REST],
     "a debugger": [*waits([0], BARRIER, is_in_debugger=True), *REST],
     "no record": [*waits([0], operation="barrier"), *waits([1, 2], operation="all_reduce")],
@@ -187,7 +187,7 @@ def test_ranks_that_run_one_program_never_mismatch_wherever_each_is(program, dat
     def rank():
         end = data.draw(st.integers(1, len(program)))
         begun = [
-            s.Collective(number, operation, "gloo", "Float", size, is_awaited=number == end)
+            s.Collective(number, operation, "gloo", size, is_awaited=number == end)
             for number, (operation, size) in enumerate(program[:end], 1)
         ]
         return m.Snapshot(1, s.WAITING, collectives=tuple(begun[-10:]))

@@ -9,6 +9,7 @@ from lightning_distinit.monitor import messages as m
 from tests.monitor.events import only
 
 MS = 1000
+COMPUTING, DATA = ", which spends that time computing", " to get its batch"
 
 
 def rounds(count, slow=(10, 90, 0), usual=(10, 60, 30), seconds=20, windows=8, ends=True):
@@ -24,22 +25,20 @@ def rounds(count, slow=(10, 90, 0), usual=(10, 60, 30), seconds=20, windows=8, e
 @pytest.mark.parametrize(
     ("events", "cause"),
     [
-        (rounds(1), "computing"),
-        (rounds(2, ends=False), "computing"),
-        (rounds(9), "computing"),
-        (rounds(1, slow=(40, 60, 0)), "loading data"),
+        (rounds(1), COMPUTING),
+        (rounds(2, ends=False), COMPUTING),
+        (rounds(9), COMPUTING),
+        (rounds(1, slow=(40, 60, 0)), DATA),
         (
             rounds(1, slow=(40, 60, 0), usual=(10, 90, 0)),
-            "loading data",
+            DATA,
         ),  # The others wait in their forward pass.
     ],
 )
 def test_a_slow_rank_is_named_once(events, cause):
     (notice,) = only(m.Notice, events)
-    assert notice.text.startswith(
-        "rank 2 on node2 is slow. In each step of 100.0 ms, the others wait 30.0 ms (30%) for rank 2, which"
-        f" spends that time {cause}."
-    )
+    assert "rank 2 on node2" in notice.text
+    assert f"In each step of 100.0 ms, the others wait 30.0 ms (30%) for rank 2{cause}." in notice.text
 
 
 SILENT = {

@@ -24,12 +24,12 @@ def rank_failed(job: JobState) -> Iterator[Message]:
     for number, ending in job.endings.items():
         rank = job.ranks[number]
         if isinstance(ending, Failed):
-            end = job.end(number, ending.cause, ending.status)
+            end = job.end(number, ending.kind, ending.cause, ending.status)
             yield Verdict(end) if rank.is_aborted else end
         elif not _is_orderly(rank, ending):
             raised = rank.exception.text if rank.exception else ""
             after = f" after {raised}" if raised and not raised.startswith("SystemExit") else ""
-            yield job.end(number, f"exited with status {ending.status}{after}")
+            yield job.end(number, "exit", f"exited with status {ending.status}{after}")
 
 
 def rank_exited(job: JobState) -> Iterator[Message]:
@@ -71,7 +71,12 @@ def raised_alone(job: JobState) -> Iterator[Message]:
         if job.now - rank.handling_since > deadlines.HANDLE_ALONE and kind not in judged:
             judged.add(kind)
             if _holds_up_others(job, rank, raised):
-                yield job.end(rank.number, f"raised {raised.text}", traceback=raised.traceback)
+                yield job.end(
+                    rank.number,
+                    "interrupt" if job.is_interrupted else "exception",
+                    f"raised {raised.text}",
+                    traceback=raised.traceback,
+                )
 
 
 def _is_orderly(rank: RankState, exited: Exited) -> bool:

@@ -34,7 +34,7 @@ def outage_stalls_job(job: JobState) -> Iterator[Message]:
             f"can't be reached from {reachable[0].host}: a node or link is down, and the job made no progress"
             f" for {_limit(reachable):g} s"
         )
-        yield job.end(silent[0].number, cause)
+        yield job.end(silent[0].number, "network", cause)
 
 
 def _split(job: JobState) -> tuple[list[RankState], list[RankState]]:

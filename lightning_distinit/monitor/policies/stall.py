@@ -68,7 +68,7 @@ def no_progress(job: JobState) -> Iterator[Message]:
         return
     if any(rank.run.has_steps for rank in running) or _is_any_waiting(running, timeout):
         cause = f"fell behind, and the job made no progress for {timeout:g} s (the stall_timeout)"
-        yield Verdict(job.end(slowest(job, running).number, cause), blames_odd_rank=True)
+        yield Verdict(job.end(slowest(job, running).number, "stall", cause), blames_odd_rank=True)
 
 
 def slowest(job: JobState, ranks: Iterable[RankState]) -> RankState:

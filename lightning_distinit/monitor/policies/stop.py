@@ -62,7 +62,7 @@ def stop_deadlocked(job: JobState) -> Iterator[Message]:
         return  # One rank may be waiting for the disk, and the others for that rank.
     if len({(rank.heartbeat.call, rank.heartbeat.collectives) for rank in ranks}) > 1:
         cause = f"{stop.reason}, but the ranks can't stop: they are waiting in different collectives"
-        yield Verdict(job.end(stop.asker.number, cause, STOPPED_STATUS))
+        yield Verdict(job.end(stop.asker.number, "deadlock", cause, STOPPED_STATUS))
 
 
 def stop_point(positions: Sequence[Position]) -> tuple[int, ...]:
