@@ -4,7 +4,7 @@ from collections import deque
 from collections.abc import Iterator
 from typing import Any
 
-from torch.utils.data import Dataset, DistributedSampler, Sampler, Subset, SubsetRandomSampler
+from torch.utils.data import Dataset, DistributedSampler, IterableDataset, Sampler, Subset, SubsetRandomSampler
 
 from lightning_distinit.consistency.exchange import digest
 
@@ -34,8 +34,25 @@ def distributed_sampler(loader: Any, shares: int) -> Any:
     batches = getattr(loader, "batch_sampler", None)
     for one in (getattr(batches, "sampler", None), getattr(loader, "sampler", None)):
         if isinstance(one, DistributedSampler) and one.num_replicas == shares > 1:
-            return one if type(one).__iter__.__module__.partition(".")[0] in _KNOWN_PACKAGES else None
+            return one if _is_known(one) else None
     return None
+
+
+def chooser_of_order(loader: Any) -> object:
+    """The iterable data set or the user's sampler, if it may itself pick this rank's share of the data."""
+    if isinstance(dataset := getattr(loader, "dataset", loader), IterableDataset):
+        return dataset
+    batches = getattr(loader, "batch_sampler", None)
+    samplers = [getattr(batches, "sampler", None), getattr(loader, "sampler", None), batches]
+    if any(isinstance(one, DistributedSampler) and _is_known(one) for one in samplers):
+        return None
+    return next((one for one in samplers if one is not None and not _is_known(one)), None)
+
+
+def _is_known(sampler: Any) -> bool:
+    """Whether torch or Lightning has written it, or it is a plain sequence."""
+    module = getattr(getattr(type(sampler), "__iter__", None), "__module__", "torch")
+    return module.partition(".")[0] in _KNOWN_PACKAGES
 
 
 def parts_of(*owners: object) -> Iterator[object]:

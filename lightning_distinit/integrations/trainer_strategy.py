@@ -36,6 +36,8 @@ class AffinityMixin(StrategyMixin):
     """That of the latest fit."""
     _checks: TrainerChecks | None = None
     """Until the run ends or raises."""
+    _own_seed: seeding.OwnSeed | None = None
+    """It travels with the strategy to ranks that Lightning spawns."""
     _seed: TrainerSeed | None = None
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
@@ -59,8 +61,7 @@ class AffinityMixin(StrategyMixin):
     def _launch(
         self, launch: Callable[..., _T], function: Callable[..., Any], *args: Any, **kwargs: Any
     ) -> _T:
-        call = seeding.own_seed_in_force()
-        self._seed = TrainerSeed(call) if call else None
+        self._own_seed = seeding.own_seed_in_force()
         return super()._launch(launch, function, *args, **kwargs)
 
     def _run_in_rank(self, function: Callable[..., _T], *args: Any, **kwargs: Any) -> _T:
@@ -85,8 +86,9 @@ class AffinityMixin(StrategyMixin):
         super().setup_environment()
         if run := self._run:
             run.requeue.on_group_made()
-            if self._seed:
-                self._seed.on_ranks_joined()
+            if self._own_seed:
+                run.undo.callback(setattr, self, "_seed", self._seed)
+                self._seed = TrainerSeed(run, self._own_seed, warns=bool(self._options.consistency_checks))
             if checker := Checker.if_wanted(self._options.consistency_checks):
                 run.undo.callback(setattr, self, "_checks", self._checks)
                 self._checks = TrainerChecks(run, checker)
@@ -104,7 +106,7 @@ class AffinityMixin(StrategyMixin):
         if run := self._run:
             run.on_dataloader(dataloader)
             if self._seed:
-                self._seed.on_dataloader(run.trainer, dataloader)
+                self._seed.on_dataloader(dataloader)
         if self._checks:
             self._checks.on_dataloader(dataloader)
         return super().process_dataloader(dataloader)

@@ -30,6 +30,10 @@ class OwnSeed:
         session.current().own_seed = self, seed
         return _seed_all(seed)
 
+    def suspend(self, shared: int) -> None:
+        """Apply a seed that all ranks share. This call still counts as the latest, for the next run."""
+        session.current().own_seed = self, _seed_all(shared)
+
 
 def set_seed(seed: int, *, per_rank: bool = False, coordinate: int | None = None) -> int:
     """Seed Python, NumPy (if installed) and torch on every device. Returns the seed that they got.
