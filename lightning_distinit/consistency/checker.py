@@ -27,19 +27,13 @@ class Checker:
     post has left its findings in the store by then.
     """
 
-    def __init__(self, mode: ConsistencyChecks) -> None:
+    def __init__(self, mode: ConsistencyChecks, name: str | None) -> None:
+        """All ranks give a ``name`` that is new to the store, unless the store itself is new to the job."""
         self._is_strict, self._rank = mode == "error", dist.get_rank()
         self._posted: set[str] = set()
         self._looks = self._reported = 0
-        self._run = f"{_ROOT}/{_store().add(f'{_ROOT}/runs/{self._rank}', 1)}"
+        self._run = f"{_ROOT}/{name or _store().add(f'{_ROOT}/runs/{self._rank}', 1)}"
         self._exchange = Exchange(self._run, self._rank, dist.get_world_size())
-
-    @classmethod
-    def if_wanted(cls, mode: ConsistencyChecks) -> "Checker | None":
-        with skipping_on_error():
-            if mode and dist.is_initialized() and dist.get_world_size() > 1:
-                return cls(mode)
-        return None
 
     def post(self, point: str, topics: Mapping[str, Callable[[], Facts]]) -> None:
         """Ranks are compared where they give the same ``point``. A rank's later calls for it do nothing."""

@@ -1,16 +1,19 @@
 """``check_consistency``, by which a hand-written loop gets the checks that a Trainer's hooks give."""
 
+import uuid
 from collections.abc import Callable, Iterable
 
 import torch
+import torch.distributed as dist
 from torch.utils.data import DataLoader
 
 from lightning_distinit import session
 from lightning_distinit.consistency import loaders, settings, weights
-from lightning_distinit.consistency.checker import Checker
+from lightning_distinit.consistency.checker import Checker, skipping_on_error
 from lightning_distinit.consistency.findings import Facts
 from lightning_distinit.errors import shorten
 from lightning_distinit.integers import as_integer
+from lightning_distinit.options import ConsistencyChecks
 from lightning_distinit.parallel import collectives, world
 
 
@@ -34,12 +37,28 @@ def check_consistency(*objects: object, step: int | None = None, **values: objec
     if not mode or world.get_world_size() == 1:
         return
     world.require_group("check_consistency()")
-    if checker := Checker.if_wanted(mode):
+    if checker := new_checker(mode):
         start = {} if step is None else {"position": f"step {as_integer(step)}"}
         checker.post("script", {"start": lambda: start, **topics_of(objects, values)})
     collectives.barrier()
     if checker:
         checker.report()
+
+
+def new_checker(mode: ConsistencyChecks) -> Checker | None:
+    """All ranks call this together, where they wait for each other anyway.
+
+    torchrun keeps its store across restarts, so a group that the script has made on it may hold the keys of
+    an attempt that crashed. Only the group itself can then tell the ranks which keys are theirs.
+    """
+    if not (mode and dist.is_initialized() and dist.get_world_size() > 1):
+        return None
+    rendezvous = session.current().rendezvous
+    has_new_store = rendezvous and rendezvous.group and rendezvous.group() is dist.group.WORLD
+    name = None if has_new_store else collectives.broadcast(uuid.uuid4().hex)
+    with skipping_on_error():
+        return Checker(mode, name)
+    return None
 
 
 def topics_of(objects: Iterable[object], values: object = None) -> dict[str, Callable[[], Facts]]:

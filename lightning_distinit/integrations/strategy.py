@@ -380,7 +380,7 @@ class FabricAffinityMixin(StrategyMixin):
 
     def setup_environment(self) -> None:
         super().setup_environment()
-        self._checker = Checker.if_wanted(self._options.consistency_checks)
+        self._checker = script_checks.new_checker(self._options.consistency_checks)
 
     def save_checkpoint(self, path: Any, state: dict[str, Any], *args: Any, **kwargs: Any) -> None:
         """Fabric counts no steps, so the ranks are compared where they have run equally many collectives."""

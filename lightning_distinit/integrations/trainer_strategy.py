@@ -9,10 +9,7 @@ import torch
 
 from lightning_distinit import session, startup
 from lightning_distinit.compat import lightning_checks, lightning_setup
-from lightning_distinit.consistency.checker import Checker
-from lightning_distinit.integrations import (
-    packages,
-)
+from lightning_distinit.integrations import packages, script_checks
 from lightning_distinit.integrations.strategy import StrategyMixin
 from lightning_distinit.integrations.trainer_checks import TrainerChecks
 from lightning_distinit.integrations.trainer_recording import Recording
@@ -89,7 +86,7 @@ class AffinityMixin(StrategyMixin):
             if self._own_seed:
                 run.undo.callback(setattr, self, "_seed", self._seed)
                 self._seed = TrainerSeed(run, self._own_seed, warns=bool(self._options.consistency_checks))
-            if checker := Checker.if_wanted(self._options.consistency_checks):
+            if checker := script_checks.new_checker(self._options.consistency_checks):
                 run.undo.callback(setattr, self, "_checks", self._checks)
                 self._checks = TrainerChecks(run, checker)
 
