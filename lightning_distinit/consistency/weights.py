@@ -12,16 +12,18 @@ from lightning_distinit.compat import ddp_replicas
 _VALUES, _MOST_TENSORS = 256, 1024
 #: Ranks with other hardware or thread counts round differently, and that adds up over many steps.
 _ROUNDING = 1e-4
+#: Where Fabric's wrapper keeps DDP. It is only left out of the names that the user reads.
+_IN_FABRIC = "_forward_module"
 
 
 def replicated(model: object) -> dict[str, torch.Tensor]:
     """By name. Buffers, and frozen, ignored or sharded parameters, may differ between ranks."""
     if not isinstance(model, torch.nn.Module):
         return {}
-    wrappers = [model] if isinstance(model, DistributedDataParallel) else model.modules()
+    wrappers = [("", model)] if isinstance(model, DistributedDataParallel) else model.named_modules()
     return {
-        name: one
-        for ddp in wrappers
+        f"{path.removesuffix(_IN_FABRIC)}.{name}".replace("..", ".").lstrip("."): one
+        for path, ddp in wrappers
         if isinstance(ddp, DistributedDataParallel) and ddp_replicas.keeps_all_ranks_equal(ddp)
         for name, one in ddp.module.named_parameters()
         if one.requires_grad and name not in ddp_replicas.ignored(ddp)
@@ -49,15 +51,22 @@ def samples(tensors: Mapping[str, Any]) -> dict[str, "np.ndarray[Any, Any]"]:
     names = names[:: len(names) // _MOST_TENSORS + 1]
     by_device: dict[torch.device, dict[str, torch.Tensor]] = {}
     for name in names:
-        flat = tensors[name].detach().reshape(-1)
-        sample = flat[:: (len(flat) // _VALUES) | 1]  # An even stride could see only a few columns.
-        by_device.setdefault(flat.device, {})[name] = sample.to(torch.float32, copy=True)
+        sample = _sample(tensors[name].detach())
+        by_device.setdefault(sample.device, {})[name] = sample.to(torch.float32, copy=True)
     found = {}
     for on_device in by_device.values():
         values, start = torch.cat(list(on_device.values())).cpu().numpy(), 0
         for name, sample in on_device.items():
             found[name], start = values[start : start + len(sample)], start + len(sample)
     return {name: found[name] for name in names}
+
+
+def _sample(tensor: torch.Tensor) -> torch.Tensor:
+    """The same values in any memory format, with no copy of the whole tensor."""
+    stride = (tensor.numel() // _VALUES) | 1  # An even stride could see only a few columns.
+    if tensor.is_contiguous():
+        return tensor.view(-1)[::stride]
+    return tensor.take(torch.arange(0, tensor.numel(), stride, device=tensor.device))
 
 
 def _is_readable(value: object) -> bool:

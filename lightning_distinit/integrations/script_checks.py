@@ -1,7 +1,7 @@
 """``check_consistency``, by which a hand-written loop gets the checks that a Trainer's hooks give."""
 
 import uuid
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 
 import torch
 import torch.distributed as dist
@@ -15,6 +15,8 @@ from lightning_distinit.errors import shorten
 from lightning_distinit.integers import as_integer
 from lightning_distinit.options import ConsistencyChecks
 from lightning_distinit.parallel import collectives, world
+
+_DEPTH, _MOST_PARTS = 4, 64
 
 
 def check_consistency(*objects: object, step: int | None = None, **values: object) -> None:
@@ -62,13 +64,23 @@ def new_checker(mode: ConsistencyChecks) -> Checker | None:
 
 
 def topics_of(objects: Iterable[object], values: object = None) -> dict[str, Callable[[], Facts]]:
-    """What there is to compare in these objects. Those of other kinds are passed over."""
-    given = list(objects)
+    """What there is to compare in these objects, also inside containers. Other kinds are passed over."""
+    given = []
+    with skipping_on_error():
+        given = [part for one in objects for part in _parts(one, _DEPTH)]
     return {
         "settings": lambda: _settings(list(filter(_is_optimizer, given)), values),
         "data": lambda: _data(list(filter(_is_loader, given))),
         "weights": lambda: _weights([one for one in given if isinstance(one, torch.nn.Module)]),
     }
+
+
+def _parts(value: object, depth: int) -> Iterator[object]:
+    if not isinstance(value, dict | list | tuple):
+        yield value
+    elif depth and len(value) <= _MOST_PARTS:  # A longer one holds data.
+        for one in value.values() if isinstance(value, dict) else value:
+            yield from _parts(one, depth - 1)
 
 
 def _settings(optimizers: list[object], values: object) -> Facts:
