@@ -62,7 +62,11 @@ def start(reports: Reports) -> Iterator[Finding]:
 
 
 def settings(reports: Reports) -> Iterator[Finding]:
-    found = {name: values for name, values in differences(reports).items() if not _is_rank_number(values)}
+    found = {
+        name: values
+        for name, values in differences(reports).items()
+        if name.startswith(OPTIMIZER) or not (_is_rank_number(values) or _is_for_first_ranks(values))
+    }
     if not found:
         return
     listed = [f"{name} is {describe(values, name_ranks)}" for name, values in found.items()]
@@ -190,6 +194,15 @@ RULES: dict[str, Callable[[Reports], Iterator[Finding]]] = {
 
 def _is_rank_number(values: Mapping[str, list[int]]) -> bool:
     return all(holders == [int(value)] if value.isdecimal() else False for value, holders in values.items())
+
+
+def _is_for_first_ranks(values: Mapping[str, list[int]]) -> bool:
+    """Whether it is a switch such as ``verbose=rank == 0``, or one for the first rank of each node."""
+    if values.keys() != {"True", "False"}:
+        return False
+    firsts = sorted(min(values.values(), key=min))
+    size = sum(map(len, values.values()))
+    return firsts == list(range(0, size, max(1, size // len(firsts))))
 
 
 def _has_number(path: str, rank: int) -> bool:

@@ -16,12 +16,15 @@ from lightning_distinit.consistency.exchange import digest
 from lightning_distinit.consistency.findings import OPTIMIZER
 
 _MOST_SETTINGS, _LONGEST_LIST, _LONGEST_TEXT, _DEPTH = 1000, 64, 60, 6
-#: A name with one of these words says where or when a rank runs, and so may well differ.
-_OWN_NAME = re.compile(
-    r"(?<![a-z])(rank|seed|device|gpu|cuda|cpu|node|host|hostname|addr|address|port|pid|worker|thread|process"
-    r"|shard|master|main|dir|directory|folder|path|file|filename|root|url|id|uuid|name|time|timestamp|date)s?"
-    r"(?![a-z])"
+#: A name with one of these words says where a rank runs, and so does all that is listed under it.
+_OWN_WORD = re.compile(r"\b((rank|seed|device|gpu|cuda|cpu|host|hostname|master)s?|paths|dirs|random state)\b")
+#: These say so only as a name's last word: ``data_path`` does, and ``drop_path_rate`` doesn't.
+_OWN_ENDING = re.compile(
+    r"((dir|\bdirectory|\bfolder|path|file|filename|\broot|\burl|\baddr|\baddress|\bport|\bpid|\buuid"
+    r"|\b(node|worker|thread|process|shard|main|run|job|task|exp|experiment|version|tag|log|logger|wandb))s?"
+    r"( (name|id|idx|index)s?)?|^((datamodule )?hparams )?((config|cfg|args) )?(name|id))$"
 )
+_TIME = re.compile(r"\b(time|timestamp|date)$")
 #: A path, a device, or a time of day.
 _OWN_TEXT = re.compile(r"/|^cuda:|\d\d[-_:.]?\d\d[-_:.]?\d\d")
 
@@ -57,14 +60,20 @@ def _flatten(value: Any, name: str, depth: int) -> Iterator[tuple[str, str]]:
         value = getattr(value, "__dict__", {})
     if isinstance(value, dict):
         for key, part in islice(dict.items(value), _MOST_SETTINGS) if depth else ():
-            if isinstance(key, str | int) and not _OWN_NAME.search(_words(str(key))):
+            if isinstance(key, str | int) and not _OWN_WORD.search(_words(str(key))):
                 yield from _flatten(part, f"{name}.{key}" if name else str(key), depth - 1)
-    elif text := _as_text(value):
+    elif not _is_own(name, value) and (text := _as_text(value)):
         yield name, text if len(text) <= _LONGEST_TEXT else f"{text[:_LONGEST_TEXT]}... ({digest(text)})"
 
 
+def _is_own(name: str, value: object) -> bool:
+    """A float is no place and no name, even under a name such as ``drop_path``."""
+    words = _words(name)
+    return bool(_TIME.search(words) or (_OWN_ENDING.search(words) and not isinstance(value, float)))
+
+
 def _words(name: str) -> str:
-    return re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name).lower()
+    return " ".join(re.findall("[a-z]+", re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name).lower()))
 
 
 def _as_text(value: Any, depth: int = _DEPTH) -> str | None:
