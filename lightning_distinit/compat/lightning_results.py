@@ -1,4 +1,4 @@
-"""What a module has logged, read without the collectives that ``trainer.callback_metrics`` would start."""
+"""What a module has logged and where, read without the collectives of ``trainer.callback_metrics``."""
 
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack, suppress
@@ -72,3 +72,13 @@ def metric_being_synced(frames: Iterable[FrameType]) -> str:
             if file.endswith("/torchmetrics/metric.py") and function == "sync":
                 return type(frame.f_locals["self"]).__name__
     return ""
+
+
+def folders_of(logger: Any) -> dict[str, str]:
+    """As far as the logger knows them. Asked for its version, it might choose one or call a server."""
+    found, known = {"save_dir": logger.save_dir}, vars(logger)
+    if found["save_dir"] and isinstance(known.get("_name"), str):
+        found["folder"] = f"{found['save_dir']}/{known['_name']}"
+    if known.get("_version") is not None:
+        found["log_dir"] = logger.log_dir
+    return found

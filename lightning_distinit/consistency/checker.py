@@ -2,15 +2,16 @@
 
 import json
 import logging
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import asdict
+from functools import partial
 
 import torch.distributed as dist
 
 from lightning_distinit.compat import c10d
 from lightning_distinit.consistency.exchange import Exchange, append, digest
-from lightning_distinit.consistency.findings import RULES, Facts, Finding
+from lightning_distinit.consistency.findings import RULES, Facts, Finding, keys_at_stake
 from lightning_distinit.errors import LaunchError
 from lightning_distinit.options import ConsistencyChecks
 
@@ -49,7 +50,7 @@ class Checker:
                 self._looks = _LOOKS
             elif self._is_strict or "start" in topics:
                 self._looks = 1
-            reports = self._exchange.post(_store(), digest(point), facts)
+            reports = self._exchange.post(_store(), digest(point), facts, partial(self._is_settled, facts))
             found = [one for topic, rule in RULES.items() for one in rule(reports.get(topic, ()))]
             own = self._hand_over(found)
         self._announce(own)
@@ -68,10 +69,14 @@ class Checker:
                 _store().add(f"{self._run}/finished", 1)
         self.report()
 
+    def _is_settled(self, facts: Mapping[str, Facts], topic: str) -> bool:
+        keys = keys_at_stake(topic, facts[topic])
+        return keys is not None and not self._is_strict and _store().check(_said_keys(keys))
+
     def _hand_over(self, found: list[Finding]) -> list[Finding]:
         """Leaves the findings for rank 0, and returns those that can't wait for it."""
         store = _store()
-        found = [one for one in found if self._stops(one) or not store.check(_said_keys(one))]
+        found = [one for one in found if self._stops(one) or not store.check(_said_keys(one.keys))]
         if not found:
             return []
         append(store, f"{self._run}/findings", [asdict(one) for one in found])
@@ -94,7 +99,7 @@ class Checker:
             raise LaunchError(f"{fatal[0].text} {why}")
         for one in found if is_printer else ():
             with skipping_on_error():
-                if 1 in [_store().add(key, 1) for key in _said_keys(one)]:
+                if 1 in [_store().add(key, 1) for key in _said_keys(one.keys)]:
                     _log.warning("lightning-distinit: %s", one.text)
 
     def _stops(self, finding: Finding) -> bool:
@@ -110,8 +115,8 @@ def skipping_on_error() -> Iterator[None]:
         _log.debug("lightning-distinit: A consistency check was skipped.", exc_info=True)
 
 
-def _said_keys(finding: Finding) -> list[str]:
-    return [f"{_ROOT}/said/{digest(key)}" for key in finding.keys]
+def _said_keys(keys: Iterable[str]) -> list[str]:
+    return [f"{_ROOT}/said/{digest(key)}" for key in keys]
 
 
 def _store() -> dist.Store:

@@ -8,7 +8,7 @@ last rank to arrive gets everything. If some rank never arrives, nothing is comp
 import hashlib
 import json
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
 from lightning_distinit.consistency.findings import Facts, Reports
@@ -30,8 +30,17 @@ class Exchange:
         self._prefix, self._rank, self._world_size = prefix, rank, world_size
         self._opened: deque[str] = deque()
 
-    def post(self, store: "Store", point: str, facts: Mapping[str, Facts]) -> dict[str, Reports]:
-        """Call at most once for a point. The last rank gets the reports on each topic that differs."""
+    def post(
+        self,
+        store: "Store",
+        point: str,
+        facts: Mapping[str, Facts],
+        is_settled: Callable[[str], bool] = lambda topic: False,
+    ) -> dict[str, Reports]:
+        """Call at most once for a point. The last rank gets the reports on each topic that differs.
+
+        A rank counts as agreeing on a topic that ``is_settled``. That is asked only where it differs.
+        """
         key = f"{self._prefix}/{point}"
         texts = {topic: json.dumps(one) for topic, one in facts.items() if one}
         digests = {topic: digest(text) for topic, text in texts.items()}
@@ -41,11 +50,13 @@ class Exchange:
             self._opened.append(key)
             if len(self._opened) > _OPEN_POINTS:
                 _delete(store, self._opened.popleft())
-        elif digests != firsts:
-            texts = {topic: text for topic, text in texts.items() if digests[topic] != firsts.get(topic)}
+        elif changed := {
+            topic: digests.get(topic)
+            for topic in digests | firsts
+            if digests.get(topic) != firsts.get(topic) and not (topic in digests and is_settled(topic))
+        }:
+            texts = {topic: text for topic, text in texts.items() if topic in changed}
             has_room = store.add(f"{key}/bytes", sum(map(len, texts.values()))) <= MOST_BYTES
-            changed = {topic: digests.get(topic) for topic in digests | firsts}
-            changed = {topic: one for topic, one in changed.items() if one != firsts.get(topic)}
             self._leave(store, key, changed, texts if has_room else {})
         if store.add(f"{key}/arrived", 1) != self._world_size:
             return {}

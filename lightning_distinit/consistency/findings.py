@@ -17,6 +17,9 @@ Reports: TypeAlias = Sequence[tuple[Facts, Sequence[int]]]
 
 #: The start of the names of an optimizer's settings.
 OPTIMIZER = "optimizer"
+#: The names of a Trainer's loaders.
+TRAINING_DATA = "the training data"
+_EVALUATED = ("the validation data", "the test data", "the prediction data")
 _MOST_SETTINGS = 4
 #: Ranks with other hardware or thread counts round differently.
 _ROUNDING = 1e-5
@@ -61,6 +64,16 @@ def start(reports: Reports) -> Iterator[Finding]:
     )
 
 
+def checkpoint(reports: Reports) -> Iterator[Finding]:
+    """For an evaluation. Copies of a checkpoint have other paths, and the shards of one other weights."""
+    if {"path", "weights"} <= (found := differences(reports)).keys():
+        yield Finding(
+            f"The ranks evaluate different checkpoints: {describe(found['path'], name_ranks)}. Their results"
+            " then mix several models. Give every rank the same ckpt_path.",
+            ["checkpoint"],
+        )
+
+
 def settings(reports: Reports) -> Iterator[Finding]:
     found = {
         name: values
@@ -86,13 +99,18 @@ def settings(reports: Reports) -> Iterator[Finding]:
 
 
 def data(reports: Reports) -> Iterator[Finding]:
-    """Each name is a loader's, then a colon, and then ``length``, ``split`` or ``seed``."""
+    """Each name is a loader's, then a colon, and then ``length``, ``split``, ``seed`` or ``order``.
+
+    A finding on the training data accounts for the other loaders too, but none of theirs accounts for it.
+    """
     explained = set()
     for name, values in differences(reports).items():
         loader, _, aspect = name.rpartition(":")
         if loader in explained:
             continue
         explained.add(loader)
+        aspect = aspect.partition(" ")[0]
+        keys = [f"data {aspect} {one}" for one in (loader, *_EVALUATED * (loader == TRAINING_DATA))]
         if aspect == "length":
             text = (
                 f"The length of {loader} differs between the ranks: {describe(values, name_ranks)}. Each rank"
@@ -102,11 +120,26 @@ def data(reports: Reports) -> Iterator[Finding]:
                 " (use_distributed_sampler=False)."
             )
         elif aspect == "split":
+            harm = "Each rank takes its share of other data, so samples are left out or repeated."
+            if loader == TRAINING_DATA:
+                harm = "One rank's validation samples are then trained on by another."
+            elif loader not in _EVALUATED:  # A script's loaders have no names, so their lengths must do.
+                harm += " If it is training data, one rank may train on another's validation samples."
+                length = reports[0][0].get(f"{loader}:length")
+                keys = [f"data split of {length}"]
             text = (
                 f"The ranks have split their data differently: {loader} holds other samples on"
-                f" {_against_the_rest(values)}. One rank's validation samples are then trained on by another."
-                " Give the split a seed, as in random_split(..., generator=torch.Generator().manual_seed(0))."
+                f" {_against_the_rest(values)}. {harm} Give the split a seed, as in"
+                " random_split(..., generator=torch.Generator().manual_seed(0))."
             )
+        elif aspect == "order":
+            text = (
+                f"The ranks shuffle {loader} with different seeds: its sampler has drawn another order on"
+                f" {_against_the_rest(values)}. Each rank takes its share of its own order, so each epoch"
+                " repeats some samples and leaves out others. Call seed_everything with the same seed on"
+                " every rank, or give the sampler a generator with such a seed."
+            )
+            keys = [f"data seed {loader}"]
         else:
             text = (
                 f"The ranks shuffle {loader} with different seeds: {describe(values, name_ranks)}. Their"
@@ -114,7 +147,7 @@ def data(reports: Reports) -> Iterator[Finding]:
                 " seed_everything or the sampler the same seed on every rank. For noise that differs between"
                 " ranks, then call lightning_distinit.set_seed(seed, per_rank=True)."
             )
-        yield Finding(text, [f"data {aspect}"])
+        yield Finding(text, keys)
 
 
 def metrics(reports: Reports) -> Iterator[Finding]:
@@ -188,8 +221,17 @@ def weights(reports: Reports) -> Iterator[Finding]:
 
 #: By topic. A cause comes before its effects.
 RULES: dict[str, Callable[[Reports], Iterator[Finding]]] = {
-    rule.__name__: rule for rule in (start, settings, data, metrics, monitored, folders, weights)
+    rule.__name__: rule for rule in (start, checkpoint, settings, data, metrics, monitored, folders, weights)
 }
+
+
+def keys_at_stake(topic: str, facts: Facts) -> list[str] | None:
+    """Once findings have accounted for these, the facts can tell nothing new. ``None`` if they always can."""
+    if topic == "settings":
+        return list(facts)
+    if topic == "monitored":
+        return [f"monitored {name.partition(':')[2]}" for name in facts]
+    return [topic] if topic in ("folders", "weights") else None
 
 
 def _is_rank_number(values: Mapping[str, list[int]]) -> bool:
@@ -206,8 +248,8 @@ def _is_for_first_ranks(values: Mapping[str, list[int]]) -> bool:
 
 
 def _has_number(path: str, rank: int) -> bool:
-    """Whether the path is named for its rank, as ``logs/rank_1`` and ``logs/1`` are."""
-    return bool(re.search(rf"(?:rank|/)[-_=]?0*{rank}(?:/|$)", path, re.IGNORECASE))
+    """Whether the path is named for its rank, as ``logs/rank_1``, ``version_1`` and ``logs/1`` are."""
+    return bool(re.search(rf"(?:rank|version|/)[-_=]?0*{rank}(?:/|$)", path, re.IGNORECASE))
 
 
 def _is_near(one: float, other: float, tolerance: float) -> bool:

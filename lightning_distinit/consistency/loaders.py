@@ -4,11 +4,19 @@ from collections import deque
 from collections.abc import Iterator
 from typing import Any
 
-from torch.utils.data import Dataset, DistributedSampler, IterableDataset, Sampler, Subset, SubsetRandomSampler
+from torch.utils.data import (
+    Dataset,
+    DistributedSampler,
+    IterableDataset,
+    Sampler,
+    Subset,
+    SubsetRandomSampler,
+)
 
+from lightning_distinit.compat import lightning_samplers
 from lightning_distinit.consistency.exchange import digest
 
-_MOST_PARTS, _INDICES = 256, 1024
+_MOST_PARTS, _INDICES, _LONGEST_ORDER = 256, 1024, 2_000_000
 _KNOWN_PACKAGES = ("torch", "lightning", "lightning_fabric", "pytorch_lightning")
 
 
@@ -27,6 +35,17 @@ def of_loader(loader: Any, name: str, shares: int) -> dict[str, object]:
     if sampler is not None and sampler.shuffle:
         facts[f"{name}:seed"] = int(sampler.seed)
     return facts
+
+
+def of_order(loader: Any, name: str) -> dict[str, object]:
+    """What a sampler has drawn for Lightning to deal out.
+
+    Draws with replacement may well differ, so the fact is named for its indices, whatever their order.
+    """
+    drawn = lightning_samplers.drawn_indices(loader)
+    if not 0 < len(drawn) <= _LONGEST_ORDER:
+        return {}
+    return {f"{name}:order {sum(map(hash, zip(drawn)))}": digest(repr(_sample(drawn)))}
 
 
 def distributed_sampler(loader: Any, shares: int) -> Any:

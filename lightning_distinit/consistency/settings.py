@@ -17,7 +17,9 @@ from lightning_distinit.consistency.findings import OPTIMIZER
 
 _MOST_SETTINGS, _LONGEST_LIST, _LONGEST_TEXT, _DEPTH = 1000, 64, 60, 6
 #: A name with one of these words says where a rank runs, and so does all that is listed under it.
-_OWN_WORD = re.compile(r"\b((rank|seed|device|gpu|cuda|cpu|host|hostname|master)s?|paths|dirs|random state)\b")
+_OWN_WORD = re.compile(
+    r"\b((rank|seed|device|gpu|cuda|cpu|host|hostname|master)s?|paths|dirs|random state)\b"
+)
 #: These say so only as a name's last word: ``data_path`` does, and ``drop_path_rate`` doesn't.
 _OWN_ENDING = re.compile(
     r"((dir|\bdirectory|\bfolder|path|file|filename|\broot|\burl|\baddr|\baddress|\bport|\bpid|\buuid"

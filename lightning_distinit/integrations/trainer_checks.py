@@ -3,16 +3,16 @@
 import os
 import zlib
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from lightning_distinit.compat import ddp_replicas, lightning_hooks, lightning_results
+from lightning_distinit.compat import ddp_replicas, lightning_data, lightning_hooks, lightning_results
 from lightning_distinit.consistency import loaders, settings, weights
 from lightning_distinit.consistency.checker import Checker, skipping_on_error
-from lightning_distinit.consistency.findings import Facts
+from lightning_distinit.consistency.findings import TRAINING_DATA, Facts
 from lightning_distinit.integrations.trainer_run import TrainerRun
 
 _TRAINERS_SETTINGS = ("accumulate_grad_batches", "gradient_clip_val", "max_epochs", "max_steps", "precision")
@@ -27,7 +27,7 @@ class TrainerChecks:
         self._trainer: Any = run.trainer
         self._is_fit = run.trainer.state.fn == "fit"
         self._loaded: dict[str, Any] = {}
-        """Samples of the weights in the checkpoint that the fit starts from."""
+        """Samples of the weights in the checkpoint that the run starts from."""
         self._first_step: int | None = None
         self._steps_to_check = 1
         self._loaders = Counter[str]()
@@ -39,14 +39,18 @@ class TrainerChecks:
         return type(None), ()  # A copy of the strategy doesn't need it.
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        if self._is_fit and self._first_step is None and not lightning_hooks.running_hook(self._trainer):
+        if self._first_step is None and not lightning_hooks.running_hook(self._trainer):
             with skipping_on_error():
                 self._loaded = weights.samples(checkpoint.get("state_dict", {}))
 
     def before_barrier(self, name: object = None, *_: object) -> None:
-        if name == lightning_results.BARRIER_BEFORE_LOOP and self._is_fit and self._first_step is None:
-            self._first_step = self._trainer.global_step
+        if name != lightning_results.BARRIER_BEFORE_LOOP or self._first_step is not None:
+            return
+        self._first_step = self._trainer.global_step
+        if self._is_fit:
             self._checker.post("start", {"start": self._start, "settings": self._settings})
+        else:
+            self._checker.post("start", {"checkpoint": self._checkpoint, "folders": self._folders})
 
     def on_dataloader(self, loader: object) -> None:
         trainer, stage = self._trainer, self._trainer.state.stage
@@ -59,13 +63,22 @@ class TrainerChecks:
             self._post(f"{kind} loader {self._loaders[kind]}", data=lambda: facts)
 
     def on_train_batch_start(self, index: int) -> None:
-        """After 1, 10, 100 and so on steps: most faults show at once, and some only after a warm-up."""
+        """After 1, 10, 100 and so on steps: most faults show at once, and some only after a warm-up.
+
+        And ahead of the last batch, as no collective follows that, and rank 0 may leave with its store.
+        """
         self.report()
         if self._first_step is None:  # A trial of the Tuner's.
             return
-        if self._trainer.global_step - self._first_step >= self._steps_to_check:
+        trainer, step = self._trainer, self._trainer.global_step
+        if step - self._first_step >= self._steps_to_check:
             self._steps_to_check *= 10
-            self._post_training_state(f"batch {index}", metrics=self._step_metrics)
+        elif not (
+            (step + 1 == trainer.max_steps and index % trainer.accumulate_grad_batches == 0)
+            or (trainer.is_last_batch and trainer.current_epoch + 1 == trainer.max_epochs)
+        ):
+            return
+        self._post_training_state(f"batch {index}", metrics=self._step_metrics, data=self._orders)
 
     def on_backward(self) -> None:
         """A step that follows a backward pass under ``no_sync()`` is local SGD."""
@@ -88,7 +101,11 @@ class TrainerChecks:
 
     def after_save(self) -> None:
         """Ranks that save in different hooks, or at different steps, are not compared."""
-        if self._first_step is not None and (hook := lightning_hooks.running_hook(self._trainer)):
+        if (
+            self._is_fit
+            and self._first_step is not None
+            and (hook := lightning_hooks.running_hook(self._trainer))
+        ):
             self.before_decision()
             self._post_training_state(f"save in {hook.name} of {type(hook.owner).__name__}")
 
@@ -129,13 +146,29 @@ class TrainerChecks:
         return {"on_step": lightning_results.synced_names(self._trainer)["on_step"]}
 
     def _start(self) -> Facts:
-        trainer, loaded = self._trainer, self._loaded
+        trainer = self._trainer
         position = f"step {trainer.global_step} (epoch {trainer.current_epoch})"
         facts = {"position": position, "checkpoint": str(trainer.ckpt_path or "")}
-        if shared := [loaded[name].tobytes() for name in weights.replicated(trainer.model) if name in loaded]:
-            facts["weights"] = f"{zlib.crc32(b''.join(shared)):08x}"
-        loaded.clear()
-        return facts
+        return facts | self._loaded_weights(weights.replicated(trainer.model))
+
+    def _checkpoint(self) -> Facts:
+        names = dict(self._trainer.lightning_module.named_parameters()) if self._loaded else {}
+        loaded = self._loaded_weights(names)
+        return loaded and loaded | {"path": str(self._trainer.ckpt_path)}
+
+    def _loaded_weights(self, names: Iterable[str]) -> dict[str, str]:
+        loaded, self._loaded = self._loaded, {}
+        shared = [loaded[name].tobytes() for name in names if name in loaded]
+        return {"weights": f"{zlib.crc32(b''.join(shared)):08x}"} if shared else {}
+
+    def _orders(self) -> Facts:
+        trainer = self._trainer
+        if trainer.strategy.distributed_sampler_kwargs["num_replicas"] == 1:
+            return {}
+        given = lightning_data.loaders_of(trainer, lightning_data.TRAINING)
+        return {
+            name: one for loader in given for name, one in loaders.of_order(loader, TRAINING_DATA).items()
+        }
 
     def _settings(self) -> Facts:
         trainer = self._trainer
@@ -156,7 +189,9 @@ class TrainerChecks:
         """Lightning writes from rank 0, or to rank 0's folder. Only other code fills another rank's."""
         trainer = self._trainer
         named = {"default_root_dir": trainer.default_root_dir}
-        named |= {f"the save_dir of {type(one).__name__}": one.save_dir for one in trainer.loggers}
+        for logger in trainer.loggers:
+            for kind, folder in lightning_results.folders_of(logger).items():
+                named[f"the {kind} of {type(logger).__name__}"] = folder
         return {name: os.fspath(folder) for name, folder in named.items() if folder and _is_in_use(folder)}
 
 
