@@ -46,6 +46,15 @@ def test_a_rank_that_agrees_sends_only_a_digest():
     assert [ranks for _, ranks in last["topic"]] == [list(range(9_999)), [9_999]]
 
 
+def test_a_settled_topic_sends_no_details():
+    store = Counting()
+    for rank in range(100):
+        facts = {"old": {"long": f"{rank:50000}"}, "new": {"x": rank // 99}}
+        last = Exchange("job", rank, 100).post(store, "p", facts, lambda topic: topic == "old")
+    assert list(last) == ["new"]
+    assert store.sent < 2 * 50_000
+
+
 def test_ranks_that_all_differ_do_not_flood_the_store():
     store = Counting()
     for rank in range(1_000):

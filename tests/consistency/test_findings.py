@@ -49,6 +49,10 @@ def at(step, checkpoint, **more):
         ("data", [{"d:length": 9, "d:split": "a"}, {"d:length": 8, "d:split": "b"}], "9 for rank 0; 8 for"),
         ("data", [{"d:split": "a"}, {"d:split": "b"}, {"d:split": "b"}], "on rank 0 than on ranks 1-2"),
         ("data", [{"d:seed": 4}, {"d:seed": 5}], "different seeds: 4 for rank 0; 5 for rank 1"),
+        ("data", [{"d:order 7": "a"}, {"d:order 7": "b"}], "has drawn another order on rank 1"),
+        ("settings", [{"x": "True"}, {"x": "True"}, {"x": "False"}], "False for rank 2"),
+        ("settings", [{"optimizer's x": "True"}, {"optimizer's x": "False"}], "False for rank 1"),
+        ("checkpoint", [{"path": "a", "weights": "1"}, {"path": "b", "weights": "2"}], "a for rank 0; b for"),
         ("metrics", [{"e": ("a", "b")}, {"e": ("b", "a")}], "'a', 'b' for rank 0; 'b', 'a' for rank 1"),
         ("metrics", [{"e": ("a", "b")}, {"e": ("a",)}], "after 'a', 'b' for rank 0; nothing for rank 1"),
         ("monitored", [{"Stop:v:1": 1.0}, {"Stop:v:1": 1.001}], "Stop monitors 'v:1', which differs"),
@@ -78,6 +82,11 @@ def test_a_difference_is_named_with_its_ranks(topic, by_rank, expected):
         ("start", [at(8, "a"), {}]),
         ("settings", [{"index": "0"}, {"index": "1"}, {"index": "2"}]),
         ("settings", [{"a": "1"}, {"b": "2"}]),
+        ("settings", [{"verbose": str(rank == 0)} for rank in range(4)]),
+        ("settings", [{"quiet": str(rank % 4 != 0)} for rank in range(8)]),
+        ("checkpoint", [{"path": "a", "weights": "1"}, {"path": "copy", "weights": "1"}]),
+        ("checkpoint", [{"path": "shards", "weights": "1"}, {"path": "shards", "weights": "2"}]),
+        ("folders", [{"f": "/logs/version_0"}, {"f": "/logs/version_1"}]),
         ("monitored", [{"Stop:v": 1.0}, {"Stop:v": 1.000001}]),
         ("monitored", [{"Stop:v": float("nan")}, {"Stop:v": float("nan")}]),
         ("folders", [{"f": "/runs/rank_0"}, {"f": "/runs/rank_1"}]),
@@ -125,6 +134,46 @@ def test_only_plain_values_that_ranks_share_are_compared():
         "model.activation": "'relu'",
         "model.bias": "None",
     }
+
+
+@pytest.mark.parametrize(
+    ("values", "is_compared"),
+    [
+        *(({name: 0.1}, True) for name in ("drop_path_rate", "drop_path", "node_dropout")),
+        *(({name: 5}, True) for name in ("time_steps", "pad_token_id", "log_every")),
+        *(({name: "a"}, True) for name in ("model_name", "loss_name", "model_id")),
+        ({"model": {"name": "a"}}, True),
+        ({"run": {"width": 3}}, True),
+        *(({name: 5}, False) for name in ("random_state", "num_workers", "gpu_id", "task_id", "seed_offset")),
+        *(({name: "a"}, False) for name in ("run", "name", "run_name", "expName", "logdir", "data_path")),
+        ({"start_time": 1.5}, False),
+        ({"wandb": {"name": "a"}}, False),
+        ({"paths": {"out": "a"}}, False),
+    ],
+    ids=str,
+)
+def test_a_name_says_whether_a_value_may_differ(values, is_compared):
+    assert bool(settings.of_values(values, "hparams")) == bool(settings.of_values(values)) == is_compared
+
+
+def test_one_loaders_split_does_not_hide_the_training_datas():
+    def split_of(name, length=8):
+        return findings("data", *({f"{name}:length": length, f"{name}:split": one} for one in "ab"))[0]
+
+    training, validation = split_of("the training data"), split_of("the validation data")
+    assert set(validation.keys) < set(training.keys)
+    assert "trained on" in training.text
+    assert "train" not in validation.text
+    assert split_of("the loader's data", 80).keys != split_of("the loader's data", 20).keys
+
+
+def test_a_fingerprint_copies_no_whole_parameter():
+    tensor = torch.randn(64, 64, 8, 8)
+    permuted = tensor.contiguous(memory_format=torch.channels_last)
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True) as run:
+        found = weights.fingerprints({"w": permuted})
+    assert found == weights.fingerprints({"w": tensor})
+    assert 0 < max(one.cpu_memory_usage for one in run.events()) < tensor.nbytes / 100
 
 
 def test_a_value_that_holds_itself_ends():

@@ -9,6 +9,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader, DistributedSampler, random_split
 
 import lightning_distinit as distinit
+from lightning_distinit.consistency.checker import Checker
 from lightning_distinit.fabric import AffinityDDPStrategy
 from tests.consistency.cases import assert_silent, assert_warned_once, outcomes, rank
 from tests.support.forked import bare_ranks, succeed
@@ -86,6 +87,40 @@ def test_plain_torch_and_fabric():
     assert_warned_once(told[with_a_file_store], "width is 3 for rank 0; 4 for rank 1")
     assert_warned_once(told[fabrics_loader], "the loader's data holds other samples on rank 1")
     assert_warned_once(told[fabrics_checkpoint], "weight has other values on rank 1 than on rank 0")
+
+
+def after_a_restart():
+    """Rank 0 had begun a check when the earlier attempt crashed, and the store has outlived that."""
+    torch.distributed.init_process_group(
+        "gloo", f"file://{Path('store').absolute()}", rank=rank(), world_size=2
+    )
+    if rank() == 0:
+        Checker(True, None).post("script", {"start": lambda: {"position": "step 100"}})
+    torch.distributed.barrier()
+    for step in (0, 200):
+        distinit.check_consistency(step=step)
+    distinit.check_consistency(width=3 + rank())
+
+
+def two_models_in_a_container():
+    fabric, first, _ = with_fabric()
+    both = torch.nn.ModuleDict({"first": first, "second": fabric.setup(torch.nn.Linear(2, 2))})
+    first.weight.data += rank()
+    distinit.check_consistency(both)
+
+
+def nested_state():
+    fabric, model, _ = with_fabric()
+    model.weight.data += rank()
+    fabric.save("nested.ckpt", {"models": {"all": [model]}})
+
+
+@pytest.mark.slow
+def test_stale_keys_and_containers():
+    told = outcomes([after_a_restart, two_models_in_a_container, nested_state])
+    assert_warned_once(told[after_a_restart], "width is 3 for rank 0; 4 for rank 1")
+    assert_warned_once(told[two_models_in_a_container], "apart: first.weight has other values on rank 1")
+    assert_warned_once(told[nested_state], "weight has other values on rank 1")
 
 
 def with_accelerate():

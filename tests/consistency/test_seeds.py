@@ -8,11 +8,14 @@ import numpy as np
 import pytest
 import torch
 from lightning.pytorch import seed_everything
-from torch.utils.data import DataLoader, SubsetRandomSampler, random_split
+from lightning.pytorch.callbacks import LearningRateFinder
+from lightning.pytorch.tuner import Tuner
+from torch.utils.data import DataLoader, IterableDataset, Sampler, SubsetRandomSampler, random_split
 
 import lightning_distinit as distinit
-from tests.consistency.cases import Model, assert_silent, outcomes, trainer
+from tests.consistency.cases import Model, assert_silent, assert_warned_once, data, outcomes, rank, trainer
 from tests.resume import project
+from tests.resume.loaders import WORKERS, Augmented
 from tests.support.forked import bare_ranks, succeed
 from tests.support.scripts import python
 
@@ -92,6 +95,117 @@ def test_the_noise_differs_and_the_data_does_not():
     assert first[:6] != first[6:]
 
 
+class Shuffling(Sampler):
+    """It draws from all three global generators."""
+
+    def __len__(self):
+        return 12
+
+    def __iter__(self):
+        order = np.random.permutation(torch.randperm(12).numpy()).tolist()
+        return iter(random.sample(order, 12))
+
+
+class Sampled(Noisy):
+    def train_dataloader(self):
+        return data(12, sampler=Shuffling())
+
+
+def seed():
+    seed_everything(1, verbose=False)
+    distinit.set_seed(5, per_rank=True)
+
+
+def users_sampler():
+    return own(model=Sampled())
+
+
+def users_sampler_with_one_seed():
+    seed_everything(1, verbose=False)
+    return fit(Sampled())
+
+
+def two_samplers():
+    class Pairing(Noisy):
+        def train_dataloader(self):
+            return [data(12, sampler=Shuffling()) for _ in range(2)]
+
+        def training_step(self, batch):
+            return super().training_step(torch.cat(batch))
+
+    return own(model=Pairing())
+
+
+def iterable():
+    class Files(IterableDataset):
+        def __iter__(self):
+            return iter(random.sample(range(8), 8)[rank() :: 2])
+
+    for _ in range(2):
+        seed()
+        trainer().fit(Model(), DataLoader(Files(), 2))
+
+
+def after_the_tuner():
+    seed()
+    Tuner(fitter := trainer()).lr_find(model := Noisy(), num_training=2, update_attr=False)
+    model.noise.clear()
+    fitter.fit(model)
+    return model.seen, model.noise
+
+
+def after_the_finder():
+    seen, noise = own(callbacks=[LearningRateFinder(num_training_steps=2, update_attr=False)])
+    return seen, noise[-12:]
+
+
+class Splitting(Noisy):
+    def val_dataloader(self):
+        return DataLoader(random_split(range(20), [8, 12])[1], 2)
+
+    def validation_step(self, batch):
+        pass
+
+
+def late_splits():
+    """The checks would report any split that differs."""
+
+    class Estimating(Splitting):
+        def configure_optimizers(self):
+            assert self.trainer.estimated_stepping_batches
+            return super().configure_optimizers()
+
+    own(model=Splitting())
+    own(model=Estimating(), num_sanity_val_steps=1)
+    return own(model=Splitting(), reload_dataloaders_every_n_epochs=1)
+
+
+def two_fits():
+    own()
+    drawn = torch.rand(()).item(), random.random(), np.random.rand()
+    return drawn, fit()[1], shared()[1]
+
+
+@pytest.mark.slow
+def test_whatever_decides_the_data_draws_alike_on_all_ranks():
+    noisy = [users_sampler, two_samplers, after_the_tuner, after_the_finder, late_splits, two_fits]
+    told = outcomes([*noisy, users_sampler_with_one_seed, iterable])
+    assert_warned_once(told.pop(iterable), "Files chooses its own order")
+    for one in told.values():
+        assert_silent(one)
+    got = {case: [one.value for one in ranks] for case, ranks in told.items()}
+    for case in noisy:
+        assert got[case][0][1], case
+        assert not set(got[case][0][1]) & set(got[case][1][1]), case
+    first, second = (seen for seen, _ in got[users_sampler])
+    assert sorted(first[:6] + second[:6]) == sorted(first[6:] + second[6:]) == list(range(12))
+    assert first[:6] != first[6:]
+    assert [first[:6], second[:6]] == [seen[:6] for seen, _ in got[users_sampler_with_one_seed]]
+    seen = got[two_samplers][0][0]
+    assert seen[0::4] != seen[2::4]
+    assert got[two_fits][0][::2] == got[two_fits][1][::2]
+
+
 def spawn():
     own(devices=2, strategy={"start_method": "spawn"})
 
@@ -110,6 +224,11 @@ class OwnNoise(project.Model):
         super().__init__(plan, history)
         distinit.set_seed(5, per_rank=True)
 
+    def train_dataloader(self):
+        if self.plan.loader == "sampled":
+            return DataLoader(Augmented(12), 2, sampler=Shuffling(), **WORKERS[self.plan.workers])
+        return super().train_dataloader()
+
 
 def whole_and_interrupted(plan):
     places = {("step", 2), ("save", 3), ("validation", 2), ("step", 9)}
@@ -124,8 +243,10 @@ def whole_and_interrupted(plan):
     [
         project.Plan(scheduler="cosine"),
         project.Plan(trainer={"reload_dataloaders_every_n_epochs": 1}),
+        project.Plan(loader="sampled"),
+        project.Plan(loader="sampled", trainer={"reload_dataloaders_every_n_epochs": 2}),
     ],
-    ids=["loader made early", "reloading"],
+    ids=["loader made early", "reloading", "own sampler", "own sampler, reloading"],
 )
 def test_a_resumed_job_stays_exact(plan):
     ranks = succeed(whole_and_interrupted, bare_ranks(2), plan)

@@ -15,7 +15,7 @@ from torch.distributed.algorithms.ddp_comm_hooks.post_localSGD_hook import (
     PostLocalSGDState,
     post_localSGD_hook,
 )
-from torch.utils.data import DataLoader, random_split
+from torch.utils.data import DataLoader, SubsetRandomSampler, WeightedRandomSampler, random_split
 
 import lightning_distinit as distinit
 from tests.consistency.cases import Model, assert_silent, assert_warned_once, data, outcomes, rank, trainer
@@ -385,6 +385,73 @@ def test_ranks_that_may_differ_are_told_nothing():
         print(case.__name__)
         assert_silent([first, second])
         assert all(one != other for one, other in zip(first.value or (), second.value or (), strict=True))
+
+
+class Writing(Model):
+    def on_train_start(self):
+        Path(self.logger.log_dir).mkdir(parents=True, exist_ok=True)
+        Path(self.logger.log_dir, "own.txt").touch()
+
+
+def loggers_version():
+    trainer(logger=CSVLogger("logs", version=f"12-00-0{rank()}")).fit(Writing(), data())
+
+
+def loggers_name():
+    trainer(logger=CSVLogger("logs", f"12-00-0{rank()}")).fit(Writing(), data())
+
+
+def folders_of_a_test():
+    Path(folder := f"runs/12-00-0{rank()}").mkdir(parents=True)
+    Path(folder, "config.yaml").touch()
+    trainer(default_root_dir=folder).test(Logging(["a"]), data(), verbose=False)
+
+
+def checkpoints_of_a_test():
+    paths = saved("a.ckpt"), saved("b.ckpt")
+    trainer().test(Logging(["a"]), data(), ckpt_path=paths[rank()], verbose=False)
+
+
+def late_drift(**limits):
+    model = Meddling()
+    model.after = 3
+    trainer(**(limits or {"max_epochs": 3})).fit(model, data())
+
+
+def late_drift_with_max_steps():
+    late_drift(max_epochs=-1, max_steps=5)
+
+
+def unseeded_sampler():
+    trainer().fit(Model(), data(20, sampler=SubsetRandomSampler(range(20))))
+
+
+def drawn_with_replacement():
+    trainer().fit(Model(), data(20, sampler=WeightedRandomSampler([1.0] * 20, 20)))
+
+
+def copies_in_a_test():
+    shutil.copy(saved(), path := f"copy{rank()}.ckpt")
+    trainer().test(Logging(["a"]), data(), ckpt_path=path, verbose=False)
+
+
+@pytest.mark.slow
+def test_loggers_evaluations_samplers_and_the_end_of_a_fit():
+    warnings = {
+        loggers_version: "the log_dir of CSVLogger is logs/lightning_logs/12-00-00 for rank 0",
+        loggers_name: "logs/12-00-01 for rank 1",
+        folders_of_a_test: "runs/12-00-01 for rank 1",
+        checkpoints_of_a_test: "evaluate different checkpoints: a.ckpt for rank 0; b.ckpt for rank 1",
+        late_drift: "has other values on rank 1",
+        late_drift_with_max_steps: "has other values on rank 1",
+        unseeded_sampler: "its sampler has drawn another order on rank 1",
+    }
+    told = outcomes([*warnings, drawn_with_replacement, copies_in_a_test])
+    for case, expected in warnings.items():
+        print(case.__name__)
+        assert_warned_once(told[case], expected)
+    assert_silent(told[drawn_with_replacement])
+    assert_silent(told[copies_in_a_test])
 
 
 def one_of_three():
