@@ -21,7 +21,7 @@ from torch.utils.data import (
 
 import lightning_distinit as distinit
 from lightning_distinit.consistency import loaders, settings, weights
-from lightning_distinit.consistency.findings import RULES
+from lightning_distinit.consistency.findings import RULES, keys_at_stake
 from lightning_distinit.options import Options
 
 
@@ -98,6 +98,19 @@ def test_a_difference_is_named_with_its_ranks(topic, by_rank, expected):
 )
 def test_a_difference_that_does_no_harm_is_not(topic, by_rank):
     assert findings(topic, *by_rank) == []
+
+
+@pytest.mark.parametrize(
+    ("topic", "first", "second"),
+    [
+        ("settings", {"lr": "0.1"}, {"lr": "0.2"}),
+        ("monitored", {"Stop:v": 1.0}, {"Stop:v": 2.0}),
+        ("folders", {"f": "/a"}, {"f": "/b"}),
+        ("weights", {"a": (1, 0.1)}, {"a": (2, 0.1)}),
+    ],
+)
+def test_a_finding_settles_its_topic(topic, first, second):
+    assert keys_at_stake(topic, second) == list(findings(topic, first, second)[0].keys)
 
 
 def test_a_message_stays_short_in_a_large_job():

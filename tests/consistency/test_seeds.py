@@ -243,7 +243,7 @@ def whole_and_interrupted(plan):
     [
         project.Plan(scheduler="cosine"),
         project.Plan(trainer={"reload_dataloaders_every_n_epochs": 1}),
-        project.Plan(loader="sampled"),
+        project.Plan(loader="sampled", workers="persistent"),
         project.Plan(loader="sampled", trainer={"reload_dataloaders_every_n_epochs": 2}),
     ],
     ids=["loader made early", "reloading", "own sampler", "own sampler, reloading"],
