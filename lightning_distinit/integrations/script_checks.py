@@ -1,17 +1,22 @@
 """``check_consistency``, by which a hand-written loop gets the checks that a Trainer's hooks give."""
 
-from collections.abc import Callable, Iterable
+import uuid
+from collections.abc import Callable, Iterable, Iterator
 
 import torch
+import torch.distributed as dist
 from torch.utils.data import DataLoader
 
 from lightning_distinit import session
 from lightning_distinit.consistency import loaders, settings, weights
-from lightning_distinit.consistency.checker import Checker
+from lightning_distinit.consistency.checker import Checker, skipping_on_error
 from lightning_distinit.consistency.findings import Facts
 from lightning_distinit.errors import shorten
 from lightning_distinit.integers import as_integer
+from lightning_distinit.options import ConsistencyChecks
 from lightning_distinit.parallel import collectives, world
+
+_DEPTH, _MOST_PARTS = 4, 64
 
 
 def check_consistency(*objects: object, step: int | None = None, **values: object) -> None:
@@ -34,7 +39,7 @@ def check_consistency(*objects: object, step: int | None = None, **values: objec
     if not mode or world.get_world_size() == 1:
         return
     world.require_group("check_consistency()")
-    if checker := Checker.if_wanted(mode):
+    if checker := new_checker(mode):
         start = {} if step is None else {"position": f"step {as_integer(step)}"}
         checker.post("script", {"start": lambda: start, **topics_of(objects, values)})
     collectives.barrier()
@@ -42,14 +47,40 @@ def check_consistency(*objects: object, step: int | None = None, **values: objec
         checker.report()
 
 
+def new_checker(mode: ConsistencyChecks) -> Checker | None:
+    """All ranks call this together, where they wait for each other anyway.
+
+    torchrun keeps its store across restarts, so a group that the script has made on it may hold the keys of
+    an attempt that crashed. Only the group itself can then tell the ranks which keys are theirs.
+    """
+    if not (mode and dist.is_initialized() and dist.get_world_size() > 1):
+        return None
+    rendezvous = session.current().rendezvous
+    has_new_store = rendezvous and rendezvous.group and rendezvous.group() is dist.group.WORLD
+    name = None if has_new_store else collectives.broadcast(uuid.uuid4().hex)
+    with skipping_on_error():
+        return Checker(mode, name)
+    return None
+
+
 def topics_of(objects: Iterable[object], values: object = None) -> dict[str, Callable[[], Facts]]:
-    """What there is to compare in these objects. Those of other kinds are passed over."""
-    given = list(objects)
+    """What there is to compare in these objects, also inside containers. Other kinds are passed over."""
+    given = []
+    with skipping_on_error():
+        given = [part for one in objects for part in _parts(one, _DEPTH)]
     return {
         "settings": lambda: _settings(list(filter(_is_optimizer, given)), values),
         "data": lambda: _data(list(filter(_is_loader, given))),
         "weights": lambda: _weights([one for one in given if isinstance(one, torch.nn.Module)]),
     }
+
+
+def _parts(value: object, depth: int) -> Iterator[object]:
+    if not isinstance(value, dict | list | tuple):
+        yield value
+    elif depth and len(value) <= _MOST_PARTS:  # A longer one holds data.
+        for one in value.values() if isinstance(value, dict) else value:
+            yield from _parts(one, depth - 1)
 
 
 def _settings(optimizers: list[object], values: object) -> Facts:

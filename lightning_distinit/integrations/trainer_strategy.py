@@ -9,10 +9,7 @@ import torch
 
 from lightning_distinit import session, startup
 from lightning_distinit.compat import lightning_checks, lightning_setup
-from lightning_distinit.consistency.checker import Checker
-from lightning_distinit.integrations import (
-    packages,
-)
+from lightning_distinit.integrations import packages, script_checks
 from lightning_distinit.integrations.strategy import StrategyMixin
 from lightning_distinit.integrations.trainer_checks import TrainerChecks
 from lightning_distinit.integrations.trainer_recording import Recording
@@ -36,6 +33,8 @@ class AffinityMixin(StrategyMixin):
     """That of the latest fit."""
     _checks: TrainerChecks | None = None
     """Until the run ends or raises."""
+    _own_seed: seeding.OwnSeed | None = None
+    """It travels with the strategy to ranks that Lightning spawns."""
     _seed: TrainerSeed | None = None
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
@@ -59,8 +58,7 @@ class AffinityMixin(StrategyMixin):
     def _launch(
         self, launch: Callable[..., _T], function: Callable[..., Any], *args: Any, **kwargs: Any
     ) -> _T:
-        call = seeding.own_seed_in_force()
-        self._seed = TrainerSeed(call) if call else None
+        self._own_seed = seeding.own_seed_in_force()
         return super()._launch(launch, function, *args, **kwargs)
 
     def _run_in_rank(self, function: Callable[..., _T], *args: Any, **kwargs: Any) -> _T:
@@ -85,9 +83,10 @@ class AffinityMixin(StrategyMixin):
         super().setup_environment()
         if run := self._run:
             run.requeue.on_group_made()
-            if self._seed:
-                self._seed.on_ranks_joined()
-            if checker := Checker.if_wanted(self._options.consistency_checks):
+            if self._own_seed:
+                run.undo.callback(setattr, self, "_seed", self._seed)
+                self._seed = TrainerSeed(run, self._own_seed, warns=bool(self._options.consistency_checks))
+            if checker := script_checks.new_checker(self._options.consistency_checks):
                 run.undo.callback(setattr, self, "_checks", self._checks)
                 self._checks = TrainerChecks(run, checker)
 
@@ -104,7 +103,7 @@ class AffinityMixin(StrategyMixin):
         if run := self._run:
             run.on_dataloader(dataloader)
             if self._seed:
-                self._seed.on_dataloader(run.trainer, dataloader)
+                self._seed.on_dataloader(dataloader)
         if self._checks:
             self._checks.on_dataloader(dataloader)
         return super().process_dataloader(dataloader)
