@@ -54,9 +54,8 @@ def around_buffer_wait(
 ) -> None:
     """Surround the broadcast of buffers, such as BatchNorm's, with which DDP begins a forward pass."""
     if getattr(model, "modules_buffers", None) and (stock := getattr(type(model), "_sync_buffers", None)):
-        patch_method(
-            undo, model, "_sync_buffers", partial(torch.compiler.disable(_inside(context, stock)), model)
-        )
+        uncompiled: Any = torch.compiler.disable
+        patch_method(undo, model, "_sync_buffers", partial(uncompiled(_inside(context, stock)), model))
 
 
 def around_gradient_wait(

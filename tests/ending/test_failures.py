@@ -346,14 +346,17 @@ def test_a_survivors_logger_is_flushed(start, tmp_path):
     assert len((tmp_path / "lightning_logs/version_0/metrics.csv").read_text().splitlines()) == 1 + 3
 
 
+def be_stopped():
+    os.kill(os.getpid(), signal.SIGSTOP)
+    time.sleep(600)  # It is woken for its stack, and may get this far.
+
+
 @pytest.mark.parametrize(
     ("rank", "action", "state", "frame"),
     [
         (1, idle, "running", ("actions", "idle")),
         pytest.param(0, hold_gil, "holding the GIL", ("actions", "hold_gil"), marks=pytest.mark.slow),
-        pytest.param(
-            0, [partial(kill, signal.SIGSTOP), idle], "stopped", ("actions", "kill"), marks=pytest.mark.slow
-        ),
+        pytest.param(0, be_stopped, "stopped", ("test_failures", "be_stopped"), marks=pytest.mark.slow),
     ],
 )
 def test_a_stall_names_the_rank_that_fell_behind(start, rank, action, state, frame):

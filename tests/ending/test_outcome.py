@@ -244,12 +244,13 @@ def compiled_step():
 
 
 def compiled_model(has_compiled_autograd=False):
+    torch._dynamo.config.optimize_ddp = "python_reducer" if has_compiled_autograd else True
     model = DistributedDataParallel(torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.BatchNorm1d(2)))
     optimizer, compiled = torch.optim.SGD(model.parameters(), 0.01), torch.compile(model, backend="eager")
     compiler = torch.compile(backend="eager")
 
     def step(batch):
-        loss = (model if has_compiled_autograd else compiled)(batch).square().sum()
+        loss = compiled(batch).square().sum()
         with torch._dynamo.compiled_autograd._enable(compiler) if has_compiled_autograd else nullcontext():
             loss.backward()
         optimizer.step()
@@ -274,8 +275,8 @@ def train_in_delicate_ways(is_watched):
     for way in (
         optimizers_in_the_backward_pass,
         compiled_model,
-        partial(compiled_model, True),
         compiled_step,
+        partial(compiled_model, True),
     ):
         model, step = way()
         for batch in DataLoader(torch.rand(400, 2), 2):
