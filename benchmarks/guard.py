@@ -11,6 +11,7 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
 from multiprocessing import get_context
+from statistics import mean, median
 
 import psutil
 
@@ -130,29 +131,33 @@ def simulate(count):
 
 
 def cost_of_timing():
-    """Microseconds in an average step, from the best of many alternating rounds with a tiny model."""
+    """Microseconds in an average step. Timed and untimed blocks alternate, so noise affects both alike."""
     import torch
 
     from lightning_distinit.monitor.step_timer import StepTimer
 
-    model = torch.nn.Linear(1, 1)
-    optimizer, best = torch.optim.SGD(model.parameters(), 0), {}
-
-    def train(steps):
-        for batch in torch.utils.data.DataLoader(
-            range(steps), batch_size=None, collate_fn=lambda _: torch.ones(1)
-        ):
-            model(batch).backward()
+    torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
+    with ExitStack() as undo:
+        timer = StepTimer(undo, map_step(undo.enter_context(new_step_file()).fileno()), encode)
+        model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1))
+        optimizer, began, blocks = torch.optim.SGD(model.parameters(), 0), time.perf_counter(), []
+        for batch in torch.utils.data.DataLoader(torch.ones(40_000, 1)):
+            was_timed = timer._window is not None
+            model(batch).sum().backward()
             optimizer.step()
-
-    for is_timed in (False, True) * 20:
-        with ExitStack() as undo:
-            if is_timed:
-                StepTimer(undo, map_step(undo.enter_context(new_step_file()).fileno()), encode)
-            train(1000)  # The first rounds time more of their steps.
-            seconds = min(timeit.repeat(partial(train, 1024), number=1, repeat=3)) / 1024
-        best[is_timed] = min(seconds, best.get(is_timed, seconds))
-    return 1e6 * (best[True] - best[False])
+            if not blocks or blocks[-1][0] != was_timed:
+                blocks.append((was_timed, []))
+            blocks[-1][1].append(-began + (began := time.perf_counter()))
+        (_, gap), (_, window) = sorted(blocks[-3:-1])
+        timed, untimed = (
+            median(mean(times) for kind, times in blocks[-200:] if kind is one) for one in (True, False)
+        )
+        timer.end_run()
+        in_every_step = (
+            min(timeit.repeat(partial(timer._on_optimizer_step, optimizer), number=10_000)) / 10_000
+        )
+    torch.distributed.destroy_process_group()
+    return 1e6 * (in_every_step + (timed - untimed) * len(window) / (len(window) + len(gap)))
 
 
 def main():

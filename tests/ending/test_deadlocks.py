@@ -179,7 +179,7 @@ CASES["a loop that ends early"] = (
     {"command": loop_command(at={3: {0: partial(sys_exit, 0)}})},
     [f"{LEFT} at step 2", "more batches than others"],
 )
-QUICK = ("a save", "uneven shards")
+QUICK = ("a save",)
 
 
 @pytest.mark.parametrize(
