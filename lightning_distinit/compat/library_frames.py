@@ -10,7 +10,7 @@ GRADIENTS = "gradients"
 START = "start of a run"
 
 #: Calls that hide a collective, by the end of the file's path and the function's name.
-HIDDEN_COLLECTIVES = {
+_HIDDEN_COLLECTIVES = {
     ("/trainer/trainer.py", "save_checkpoint"): SAVE,
     ("fabric/fabric.py", "save"): SAVE,
     ("/accelerate/accelerator.py", "save_state"): SAVE,
@@ -24,12 +24,21 @@ HIDDEN_COLLECTIVES = {
 #: Every function of this file that takes long is waiting for other ranks.
 C10D = "/torch/distributed/distributed_c10d.py"
 DATA_LOADING = re.compile(r"/torch/utils/data/|/loops/fetchers\.py|/torchdata/|/accelerate/data_loader\.py")
+_OURS_OR_PYTHONS = r"/lightning_distinit/|/python3[.\d]*t?/(?!(site|dist)-packages/)|^<frozen"
 #: Code that only passes a call on, and so says nothing about why it was made.
 PLUMBING = re.compile(
     r"/torch/|/strategies/|/plugins/|/utilities/|/trainer/call\.py|/core/(module|optimizer)\.py"
-    r"|/lightning_distinit/|/lightning_utilities/|/python3[.\d]*t?/(?!(site|dist)-packages/)|^<frozen"
+    rf"|/lightning_utilities/|{_OURS_OR_PYTHONS}"
 )
 FRAMEWORKS = re.compile(
     r"/(site|dist)-packages/(\w*lightning\w*|torch\w*|accelerate|transformers|deepspeed)/"
-    r"|/lightning_distinit/|/python3[.\d]*t?/(?!(site|dist)-packages/)|^<frozen"
+    rf"|{_OURS_OR_PYTHONS}"
 )
+
+
+def hidden_collective(file: str, function: str) -> str:
+    """The call that this frame stands for, if it hides a collective."""
+    for (ending, name), call in _HIDDEN_COLLECTIVES.items():
+        if function == name and file.endswith(ending):
+            return call
+    return ""

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch.distributed as dist
 
+from lightning_distinit.compat import library_frames
 from lightning_distinit.compat.patching import patch_method
 
 #: The name that Lightning gives the barrier between restoring a checkpoint and running the loop.
@@ -65,11 +66,11 @@ def synced_metrics(trainer: Any) -> tuple[str, ...]:
 def metric_being_synced(frames: Iterable[FrameType]) -> str:
     """Its name, from a stack that begins with the outermost frame."""
     for frame in frames:
-        file, function = frame.f_code.co_filename, frame.f_code.co_name
+        call = library_frames.hidden_collective(frame.f_code.co_filename, frame.f_code.co_name)
         with suppress(AttributeError, KeyError):
-            if file.endswith("/logger_connector/result.py") and function in ("update", "compute"):
+            if call == library_frames.SYNC_DIST:
                 return str(frame.f_locals["self"].meta.name)
-            if file.endswith("/torchmetrics/metric.py") and function == "sync":
+            if call == library_frames.METRIC:
                 return type(frame.f_locals["self"]).__name__
     return ""
 

@@ -146,11 +146,12 @@ class TrainerRun(Run):
             self._l2_trial = None
 
     def on_evaluation_start(self) -> None:
-        self._progress.on_evaluation_start(self._evaluation_batches())
+        batches = self._evaluation_batches()
+        self._progress.on_evaluation_start(batches)
         if self._l2_trial:
             self._l2_trial.interrupt()
         if not (self._is_fit and self.trainer.validating and lightning_loops.is_accumulating(self.trainer)):
-            self._stop_if(self.pass_boundary(self._evaluation_batches()))
+            self._stop_if(self.pass_boundary(batches))
         if self.monitor:
             self.monitor.scan_children()
 

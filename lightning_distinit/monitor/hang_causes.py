@@ -79,16 +79,15 @@ def _lone_metric(snapshots: Mapping[int, Snapshot], group: RankGroup, who: str) 
     """Metrics pair up by their order, so the one at which a rank is stuck need not be the extra one."""
     others = {one.loop.synced_metrics for one in snapshots.values() if one.loop.batch_counts}
     extra = [name for name in group.first.loop.synced_metrics if any(name not in names for names in others)]
-    if not extra and not group.first.metric:
-        return f"A metric with sync_dist=True must be logged on every rank, not only on {who}."
-    name = repr(extra[0] if extra else group.first.metric)
     if extra:
         return (
-            f"{name} is logged with sync_dist=True, but not on every rank. Log it on every rank, or pass"
-            " rank_zero_only=True in place of sync_dist=True."
+            f"{extra[0]!r} is logged with sync_dist=True, but not on every rank. Log it on every rank, or"
+            " pass rank_zero_only=True in place of sync_dist=True."
         )
+    if not (name := group.first.metric):
+        return f"A metric with sync_dist=True must be logged on every rank, not only on {who}."
     return (
-        f"{name} is being synced (sync_dist=True) only on {who}. Log it on every rank at the same steps. A"
+        f"{name!r} is being synced (sync_dist=True) only on {who}. Log it on every rank at the same steps. A"
         " progress bar or trainer.callback_metrics also syncs, if only some ranks read it at an epoch's end."
     )
 

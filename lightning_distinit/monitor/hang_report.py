@@ -69,7 +69,7 @@ class HangReport:
 
 def group_ranks(snapshots: Mapping[int, Snapshot], hosts: Mapping[int, str]) -> list[RankGroup]:
     """If no rank is at work, each is shown at the first collective in which the ranks differed."""
-    is_hopeless = all(one.state in (*snapshot.BLOCKED, snapshot.EXITED) for one in snapshots.values())
+    is_hopeless = all(one.state in snapshot.NOT_AT_WORK for one in snapshots.values())
     parted = mismatch.first_difference(snapshots) if is_hopeless else {}
     kinds = {(each.operation, each.size) for each in parted.values()}
     needs_size = len(kinds) > len({operation for operation, _ in kinds}) == 1

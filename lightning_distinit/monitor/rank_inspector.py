@@ -62,7 +62,8 @@ class RankInspector:
         stack = [(frame.f_code.co_filename, line or 0, frame.f_code.co_name) for frame, line in frames]
         # When the job is ending, there is no time to see whether a wait will last.
         is_waiting = self._is_waiting or (inspect.is_final and _is_in_any_collective())
-        if introspection.is_in_debugger() and not is_waiting:
+        is_in_debugger = introspection.is_in_debugger()
+        if is_in_debugger and not is_waiting:
             state = snapshot.DEBUGGING
         elif error or is_waiting:
             state = snapshot.BROKEN if error else snapshot.WAITING
@@ -85,7 +86,7 @@ class RankInspector:
             metric=lightning_results.metric_being_synced(frame for frame, _ in frames),
             collectives=self._collectives(entries, [e for e in held_by if _holds_rank(e, stack)]),
             loop=self.loop_state(),
-            is_in_debugger=introspection.is_in_debugger(),
+            is_in_debugger=is_in_debugger,
         )
 
     def last_snapshot(self) -> Snapshot:
@@ -122,10 +123,12 @@ class RankInspector:
     def _collectives(
         self, entries: list[flight_recorder.Entry], awaited: list[flight_recorder.Entry]
     ) -> tuple[Collective, ...]:
+        if not self._has_group():
+            return ()
         return tuple(
             Collective(e.number, e.operation, e.backend, e.size, e in awaited, _site_of(e))
             for e in entries
-            if e.number and self._has_group()
+            if e.number
         )
 
 

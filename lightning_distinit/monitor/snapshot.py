@@ -18,6 +18,8 @@ SILENT = "not answering"
 
 #: Those in which a rank is held by a collective.
 BLOCKED = (WAITING, BROKEN, ABORTED)
+#: Those in which it does nothing that could release another rank.
+NOT_AT_WORK = (*BLOCKED, EXITED)
 
 
 @dataclass(frozen=True)

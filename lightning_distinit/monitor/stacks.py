@@ -22,12 +22,7 @@ _MOST_FRAMES = 200
 def site_of(stack: Sequence[Frame]) -> Site:
     users = _users_frames(stack)
     inside = stack[users[-1] + 1 :] if users else stack
-    calls = [
-        call
-        for file, _, function in inside
-        for (ending, name), call in library_frames.HIDDEN_COLLECTIVES.items()
-        if function == name and file.endswith(ending)
-    ]
+    calls = [call for file, _, name in inside if (call := library_frames.hidden_collective(file, name))]
     others = [
         name for file, _, name in inside if name[:1].isalpha() and not library_frames.PLUMBING.search(file)
     ]

@@ -38,7 +38,7 @@ def snapshots_of(job: JobState) -> dict[int, Snapshot]:
 def make_report(job: JobState, headline: str) -> HangReport:
     snapshots = snapshots_of(job)
     groups = group_ranks(snapshots, {rank.number: rank.host for rank in job.all_ranks()})
-    is_hopeless = all(group.is_blocked or group.state == snapshot.EXITED for group in groups)
+    is_hopeless = all(group.state in snapshot.NOT_AT_WORK for group in groups)
     has_cause = is_hopeless and len(groups) > 1
     return HangReport(headline, groups, likely_cause(snapshots, groups) if has_cause else "")
 

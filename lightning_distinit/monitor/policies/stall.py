@@ -93,7 +93,7 @@ def _stuck_since(job: JobState) -> float | None:
 def _who_waits(job: JobState, seconds: float) -> str:
     states = {rank: one.state for rank, one in inspection.snapshots_of(job).items()}
     waiting = [rank for rank, state in states.items() if state in snapshot.BLOCKED]
-    working = [rank for rank, state in states.items() if state not in (*snapshot.BLOCKED, snapshot.EXITED)]
+    working = [rank for rank, state in states.items() if state not in snapshot.NOT_AT_WORK]
     if not waiting:
         return f"no rank has moved for {seconds:.0f} s{inspection.at_step(job)}"
     awaited = working or states.keys() - waiting
