@@ -1,4 +1,4 @@
-"""Stock Lightning's step time over ours, and over each lever's alone: make bench
+"""Stock Lightning's step time over ours, and over a hand-written loop's: make bench
 
 One rank per GPU, or two CPU ranks where there is none. Every round runs each variant once, in shuffled order,
 and a ratio compares two runs of one round. With one GPU, the per-step broadcast that Lightning makes in every
@@ -19,8 +19,15 @@ import torch
 
 from benchmarks import workloads
 
-EVERYWHERE = ["stock", "stock again", "ours", "placement alone", "no sync alone"]
-ON_GPUS = ["L2 auto alone", "L2 128 alone", "torch.numa", "Accelerate"]
+EVERYWHERE = [
+    "stock",
+    "stock again",
+    "ours",
+    "ours without placement",
+    "ours without the guard",
+    "hand-written loop",
+]
+ON_GPUS = ["ours without L2 tuning", "ours with L2 at 32", "torch.numa", "Accelerate"]
 
 
 def run_ranks(plan, ranks, busy):
@@ -51,7 +58,7 @@ def read(results):
     seconds, weights = defaultdict(lambda: defaultdict(dict)), defaultdict(set)
     for name, variant, turn, time_taken, digest in map(json.loads, results.read_text().splitlines()):
         seconds[name][variant][turn] = time_taken
-        weights[name].add(digest)
+        weights[name] |= {digest} - {None}
     return seconds, weights
 
 
@@ -61,22 +68,27 @@ def ratios(runs, variant):
     return statistics.quantiles(found, n=4, method="inclusive")
 
 
-def table(seconds, weights, variants):
-    rows = [["", *seconds], ["---"] * (len(seconds) + 1)]
-    rows.append(
-        [
-            "stock, ms a step",
-            *(f"{1e3 * statistics.median(r['stock'].values()):.2f}" for r in seconds.values()),
-        ]
-    )
-    for variant in variants[1:]:
-        rows.append(
-            [variant, *("{1:.2f} ({0:.2f}-{2:.2f})".format(*ratios(r, variant)) for r in seconds.values())]
-        )
-    rows.append(
-        ["same weights in all runs", *("yes" if len(weights[name]) == 1 else "no" for name in seconds)]
-    )
-    return "\n".join(f"| {' | '.join(row)} |" for row in rows)
+def tables(seconds, weights, variants):
+    def times(runs, variant):
+        milliseconds = [1e3 * one for one in runs[variant].values()]
+        return f"{statistics.median(milliseconds):.2f} / {statistics.mean(milliseconds):.2f}"
+
+    def ratio(runs, variant):
+        return "{1:.2f} ({0:.2f}-{2:.2f})".format(*ratios(runs, variant))
+
+    def table(heading, cell, variants, *more):
+        rows = [[heading, *seconds], ["---"] * (len(seconds) + 1)]
+        rows += [[variant, *(cell(runs, variant) for runs in seconds.values())] for variant in variants]
+        return "\n".join(f"| {' | '.join(row)} |" for row in [*rows, *more])
+
+    agreement = [
+        "same weights in all runs",
+        *("yes" if len(weights[name]) == 1 else "no" for name in seconds),
+    ]
+    return [
+        table("Speed over stock's", ratio, variants[1:], agreement),
+        table("ms a step: median / mean", times, variants),
+    ]
 
 
 def plot(seconds, variants, title, path):
@@ -122,7 +134,7 @@ def main():
     title = (
         f"{ranks}, {len(os.sched_getaffinity(0))} CPUs, torch {torch.__version__}, {options.rounds} rounds"
     )
-    text = f"{title}\n\n{table(seconds, weights, variants)}\n"
+    text = "\n\n".join([title, *tables(seconds, weights, variants)]) + "\n"
     print(text)
     (options.output / "step_time.md").write_text(text)
     plot(seconds, variants, title, options.output / "step_time.png")

@@ -8,19 +8,26 @@ import random
 import sys
 import time
 import warnings
+from contextlib import redirect_stdout
+from itertools import islice
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import torch
 import torch.distributed as dist
 from lightning.pytorch import LightningModule, Trainer, seed_everything
+from lightning.pytorch.loggers import CSVLogger
 from lightning.pytorch.strategies import DDPStrategy
+from lightning.pytorch.trainer.connectors import callback_connector
+from torch.nn.parallel import DistributedDataParallel
 
 from benchmarks import workloads
-from lightning_distinit import AffinityDDPStrategy, session
+from lightning_distinit import AffinityDDPStrategy, init, session
 from lightning_distinit.gpu import l2
 from lightning_distinit.placement.cpus import move_threads
 
-OFF = {"affinity": None, "failure_guard": False, "l2_fetch_granularity": None}
+HAND_WRITTEN = "hand-written loop"
+LEARNING_RATE = 1e-4
 
 
 def with_torch_numa():
@@ -42,58 +49,90 @@ STRATEGIES = {
     "stock": DDPStrategy,
     "stock again": DDPStrategy,
     "ours": AffinityDDPStrategy,
-    "placement alone": lambda: AffinityDDPStrategy(**OFF | {"affinity": "exclusive"}),
-    "no sync alone": lambda: AffinityDDPStrategy(**OFF | {"failure_guard": True}),
-    "L2 auto alone": lambda: AffinityDDPStrategy(**OFF | {"l2_fetch_granularity": "auto"}),
-    "L2 128 alone": lambda: AffinityDDPStrategy(**OFF | {"l2_fetch_granularity": 128}),
+    "ours without placement": lambda: AffinityDDPStrategy(affinity=None),
+    "ours without the guard": lambda: AffinityDDPStrategy(failure_guard=False),
+    "ours without L2 tuning": lambda: AffinityDDPStrategy(l2_fetch_granularity=None),
+    "ours with L2 at 32": lambda: AffinityDDPStrategy(l2_fetch_granularity=32),
     "torch.numa": with_torch_numa,
     "Accelerate": with_accelerate,
     "stock, as one rank": DDPStrategy,
 }
 
 
+class Stopwatch:
+    def __init__(self, workload):
+        self.first, self.steps, self.times = workload.warm_up, workload.steps, []
+
+    def after_step(self, index, device):
+        if index + 1 in (self.first, self.first + self.steps):
+            if device.type == "cuda":
+                torch.cuda.synchronize()
+            self.times.append(time.perf_counter())
+
+    def seconds_a_step(self):
+        return (self.times[1] - self.times[0]) / self.steps
+
+
+def loss_of(net, samples):
+    return net(samples).float().square().mean()
+
+
 class Timed(LightningModule):
     def __init__(self, workload, acts_as_one_of_several):
         super().__init__()
-        self.workload, self.net, self.acts_as_one_of_several = (
-            workload,
-            workload.model(),
-            acts_as_one_of_several,
-        )
-        self.times = []
+        self.workload, self.net, self.stopwatch = workload, workload.model(), Stopwatch(workload)
+        self.acts_as_one_of_several = acts_as_one_of_several
 
     def training_step(self, batch):
-        return self.net(batch[0]).float().square().mean()
+        loss = loss_of(self.net, batch[0])
+        if self.workload.has_defaults:
+            self.log("loss", loss, prog_bar=True)
+        return loss
 
     def on_train_batch_end(self, outputs, batch, index):
-        if index + 1 in (self.workload.warm_up, self.workload.warm_up + self.workload.steps):
-            if self.device.type == "cuda":
-                torch.cuda.synchronize()
-            self.times.append(time.perf_counter())
+        self.stopwatch.after_step(index, self.device)
         if self.acts_as_one_of_several:
             # Lightning does this before each step only if there are other ranks. Our guard replaces it.
             self.trainer.fit_loop.epoch_loop._broadcast_sigterm_tensor()
 
     def configure_optimizers(self):
-        return self.workload.optimizer(self.parameters(), 1e-4)
+        return self.workload.optimizer(self.parameters(), LEARNING_RATE)
 
 
 def train(workload, variant, device):
-    """Seconds a step, and a digest of the weights."""
+    """Seconds a step, and a digest of the weights. The output goes to a file, as a cluster job's does."""
     seed_everything(0, verbose=False)
     world_size = int(os.environ["WORLD_SIZE"])
     model = Timed(workload, world_size == 1 and variant != "stock, as one rank")
-    quiet = ("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary")
-    Trainer(
-        strategy=STRATEGIES[variant](),
-        accelerator=device,
-        devices=world_size,
-        precision=workload.precision,
-        max_steps=workload.warm_up + workload.steps,
-        **dict.fromkeys(quiet, False),
-    ).fit(model, workload.loader())
+    extras = ("enable_checkpointing", "enable_progress_bar", "enable_model_summary")
+    with TemporaryDirectory() as folder, Path(folder, "job.out").open("w") as output, redirect_stdout(output):
+        Trainer(
+            strategy=STRATEGIES[variant](),
+            accelerator=device,
+            devices=world_size,
+            precision=workload.precision,
+            max_steps=workload.warm_up + workload.steps,
+            logger=workload.has_defaults and CSVLogger(folder),
+            **dict.fromkeys(extras, workload.has_defaults),
+        ).fit(model, workload.loader())
     weights = sum(parameter.double().sum().item() for parameter in model.parameters())
-    return (model.times[1] - model.times[0]) / workload.steps, weights.hex()
+    return model.stopwatch.seconds_a_step(), weights.hex()
+
+
+def train_by_hand(workload, kind):
+    """The limit: the same placement, but no Trainer and no logging. It draws other random numbers."""
+    init(failure_guard=False)
+    device, stopwatch = torch.device(kind), Stopwatch(workload)
+    net = DistributedDataParallel(workload.model().to(device))
+    optimizer = workload.optimizer(net.parameters(), LEARNING_RATE)
+    for index, (samples,) in enumerate(islice(workload.loader(), workload.warm_up + workload.steps)):
+        optimizer.zero_grad()
+        with torch.autocast(kind, torch.bfloat16, enabled=workload.precision == "bf16-mixed"):
+            loss = loss_of(net, samples.to(device, non_blocking=True))
+        loss.backward()
+        optimizer.step()
+        stopwatch.after_step(index, device)
+    return stopwatch.seconds_a_step(), None
 
 
 def run_apart(workload, variant, device, port):
@@ -102,7 +141,9 @@ def run_apart(workload, variant, device, port):
     os.environ["MASTER_PORT"] = str(port)
     size = l2.granularity() if device == "cuda" else None
     try:
-        return train(workload, variant, device)
+        return (
+            train_by_hand(workload, device) if variant == HAND_WRITTEN else train(workload, variant, device)
+        )
     finally:
         if dist.is_initialized():
             dist.barrier()
@@ -121,6 +162,7 @@ def main(plan):
     logging.disable(logging.WARNING)
     logging.getLogger("lightning_distinit").setLevel(logging.ERROR)
     warnings.simplefilter("ignore")
+    callback_connector._RICH_AVAILABLE = False  # Our linter brings rich, which changes the default bar.
     device, order, port = plan["device"], random.Random(0), plan["first_port"]
     if device == "cuda":
         torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))

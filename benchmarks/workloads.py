@@ -1,7 +1,7 @@
 """The models and loaders that are timed."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import nn
@@ -17,6 +17,8 @@ class Workload:
     warm_up: int = 20
     precision: str = "32-true"
     optimizer: type = torch.optim.SGD
+    has_defaults: bool = False
+    """Whether the Trainer keeps its logger, progress bar and checkpoints, and the model logs its loss."""
 
 
 def mlp(width, layers=4):
@@ -100,6 +102,10 @@ def on_gpu(model, loader, steps, warm_up=25):
     return Workload(model, loader, steps, warm_up, "bf16-mixed", torch.optim.AdamW)
 
 
+def with_defaults(workloads, *names):
+    return {f"{name}, defaults on": replace(workloads[name], has_defaults=True) for name in names} | workloads
+
+
 CPU = {
     "small MLP": Workload(lambda: mlp(64), lambda: in_memory(64, 32), 300),
     "large MLP": Workload(lambda: mlp(1024), lambda: in_memory(1024, 128), 20, warm_up=3),
@@ -113,3 +119,5 @@ GPU = {
     "embeddings": on_gpu(lambda: Lookups(1 << 26, 4, 8192), lambda: in_memory(1, 1024), 100, warm_up=80),
     "loader-bound": on_gpu(lambda: mlp(224), lambda: by_workers((3, 224, 224), 32, 8, effort=100), 64),
 }
+CPU = with_defaults(CPU, "small MLP", "large MLP")
+GPU = with_defaults(GPU, "small transformer", "ResNet-50, batch 256")

@@ -81,6 +81,15 @@ def callback_class(trainer: Any, name: str) -> Any:
     return getattr(import_module(f"{package}.callbacks"), name)
 
 
+def inherits(trainer: Any, callback: object, name: str, *methods: str) -> bool:
+    """Whether the callback is of this class of Lightning's, and has replaced none of these methods."""
+    kind = callback_class(trainer, name)
+    return isinstance(callback, kind) and all(
+        getattr(getattr(callback, method, None), "__func__", None) is getattr(kind, method, kind)
+        for method in methods
+    )
+
+
 def _listeners(trainer: Any, hook: str) -> list[Any]:
     """In the order of their turns."""
     monitoring = (callback_class(trainer, "EarlyStopping"), callback_class(trainer, "Checkpoint"))

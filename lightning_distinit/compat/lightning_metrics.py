@@ -12,6 +12,8 @@ import numpy as np
 import torch
 from torchmetrics import Metric, MetricCollection
 
+from lightning_distinit.compat.lightning_bar_metrics import as_numbers
+
 _LATEST_VALUES = ("_callback_metrics", "_logged_metrics", "_progress_bar_metrics")
 _ENTRY_STATE = ("value", "cumulated_batch_size", "has_reset", "_forward_cache", "_computed", "_update_count")
 #: What torchmetrics' Running and MinMaxMetric keep beside their declared states.
@@ -22,13 +24,13 @@ _MOST_BYTES, _BYTES_PER_VALUE, _LONGEST_CONTAINER = 2 * 1024 * 1024, 32, 256
 def state_of(trainer: Any) -> dict[str, Any]:
     """This rank's metrics, as plain data. Those that can't be saved are ``None``. It runs no collective."""
     batches, connector, copy = trainer.fit_loop.epoch_loop, trainer._logger_connector, _Copier()
+    latest = [getattr(connector, name) for name in _LATEST_VALUES]
+    latest[-1] = as_numbers(latest[-1])
     logged = {
         "training": {key: copy(_entry_state(entry)) for key, entry in batches._results.items()},
         "validation": {key: copy(_entry_state(entry)) for key, entry in batches.val_loop._results.items()},
         "validation_steps": dict(batches.val_loop._seen_batches_per_dataloader),
-        "latest": [
-            dict(filter(None, map(copy, getattr(connector, name).items()))) for name in _LATEST_VALUES
-        ],
+        "latest": [dict(filter(None, map(copy, values.items()))) for values in latest],
     }
     states = {}
     for name, metric in _modules_of(trainer).items():

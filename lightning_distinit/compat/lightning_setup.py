@@ -46,6 +46,15 @@ def construction() -> Construction | None:
     return None
 
 
+def given_callbacks() -> list[Any]:
+    """Those of the ``Trainer(...)`` call in progress. Afterwards they look like those that Lightning adds."""
+    for frame in _callers("__init__"):
+        if frame.f_globals["__name__"].endswith(".trainer.trainer"):
+            given = frame.f_locals.get("callbacks") or []
+            return list(given) if isinstance(given, list | tuple) else [given]
+    return []
+
+
 def trainer_about_to_run() -> Any:
     """The Trainer that is installing its signal handlers, or ``None``.
 

@@ -8,8 +8,13 @@ from typing import Any, TypeVar
 import torch
 
 from lightning_distinit import session, startup
-from lightning_distinit.compat import lightning_checks, lightning_setup
-from lightning_distinit.integrations import packages, script_checks
+from lightning_distinit.compat import (
+    lightning_bar_metrics,
+    lightning_checks,
+    lightning_log_calls,
+    lightning_setup,
+)
+from lightning_distinit.integrations import packages, progress_lines, script_checks, trainer_timers
 from lightning_distinit.integrations.strategy import StrategyMixin
 from lightning_distinit.integrations.trainer_checks import TrainerChecks
 from lightning_distinit.integrations.trainer_recording import Recording
@@ -36,6 +41,9 @@ class AffinityMixin(StrategyMixin):
     _own_seed: seeding.OwnSeed | None = None
     """It travels with the strategy to ranks that Lightning spawns."""
     _seed: TrainerSeed | None = None
+    _has_users_bar = False
+    _default_bar: object = None
+    """The progress bar that Lightning has added, from a run's launch to its start."""
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
@@ -43,9 +51,11 @@ class AffinityMixin(StrategyMixin):
 
     def _configure_launcher(self) -> None:
         super()._configure_launcher()
-        own, package = session.current(), packages.package_of(type(self)).name
-        if _can_find_batch_size(self) and own.is_first(("batch size finder", package)):
-            lightning_checks.allow_batch_size_finder(own.undo, package, _can_find_batch_size)
+        own, package = session.current(), packages.package_of(type(self))
+        bar = package.load("callbacks", "ProgressBar")
+        self._has_users_bar = any(isinstance(one, bar) for one in lightning_setup.given_callbacks())
+        if _can_find_batch_size(self) and own.is_first(("batch size finder", package.name)):
+            lightning_checks.allow_batch_size_finder(own.undo, package.name, _can_find_batch_size)
 
     @property
     def _run(self) -> TrainerRun | None:
@@ -68,6 +78,7 @@ class AffinityMixin(StrategyMixin):
         if trainer.state.fn == "fit":  # It saves its own state at a stop. An evaluation is part of the loop.
             loop.end_loop(session.current())
         run = TrainerRun(session.current(), trainer, self._options)
+        self._default_bar = None if self._has_users_bar else trainer.progress_bar_callback
         try:
             return run.call(partial(function, *args, **kwargs))
         finally:
@@ -83,12 +94,21 @@ class AffinityMixin(StrategyMixin):
         super().setup_environment()
         if run := self._run:
             run.requeue.on_group_made()
+            self._speed_up_steps(run)
             if self._own_seed:
                 run.undo.callback(setattr, self, "_seed", self._seed)
                 self._seed = TrainerSeed(run, self._own_seed, warns=bool(self._options.consistency_checks))
             if checker := script_checks.new_checker(self._options.consistency_checks):
                 run.undo.callback(setattr, self, "_checks", self._checks)
                 self._checks = TrainerChecks(run, checker)
+
+    def _speed_up_steps(self, run: TrainerRun) -> None:
+        bar, self._default_bar = self._default_bar, None
+        if self._options.configure_logging:
+            progress_lines.replace_default_bar(run.undo, run.trainer, bar)
+        lightning_bar_metrics.defer(run.undo, run.trainer)
+        lightning_log_calls.speed_up(run.undo, packages.package_of(type(self)).name)
+        trainer_timers.skip_early_checks(run.undo, run.trainer)
 
     def load_checkpoint(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
         checkpoint: dict[str, Any] = super().load_checkpoint(*args, **kwargs)

@@ -1,0 +1,31 @@
+"""Lightning's callbacks that broadcast rank 0's reading of the clock after every step."""
+
+import time
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+from lightning_distinit.compat.lightning_hooks import inherits
+
+HOOK = "on_train_batch_end"
+
+
+def timed_callbacks(trainer: Any) -> Iterator[tuple[Any, Callable[[], float]]]:
+    """Each with a function that gives its seconds left. Until those are up, its hook does nothing else."""
+    is_automatic = trainer.lightning_module.automatic_optimization  # Or Lightning may ignore the interval.
+    for one in trainer.callbacks:
+        if inherits(trainer, one, "Timer", HOOK, "_check_time_remaining", "time_elapsed", "time_remaining"):
+            if getattr(one, "_interval", None) == "step" and one.time_remaining() is not None:
+                yield one, one.time_remaining
+        elif is_automatic and inherits(trainer, one, "ModelCheckpoint", HOOK):
+            has_interval = getattr(one, "_train_time_interval", None) and hasattr(one, "_last_time_checked")
+            if has_interval and not getattr(one, "_every_n_train_steps", None):
+                yield one, partial(_seconds_to_checkpoint, one)
+
+
+def _seconds_to_checkpoint(callback: Any) -> float:
+    if callback._last_time_checked is None:
+        return 0.0
+    return float(
+        callback._last_time_checked + callback._train_time_interval.total_seconds() - time.monotonic()
+    )
