@@ -18,6 +18,7 @@ else:
     _Bar = object
 
 _SECONDS_BETWEEN_LINES = 30.0
+_FORMAT = "{desc}{n_fmt}/{total_fmt} [{elapsed}<{remaining}, {rate_fmt}{postfix}]"
 
 
 def replace_default_bar(undo: ExitStack, trainer: Any, bar: Any) -> None:
@@ -46,7 +47,7 @@ class ProgressLinesMixin(_Bar):
 
     def init_train_tqdm(self) -> Any:
         tqdm = packages.package_of(type(self)).load("callbacks.progress.tqdm_progress", "Tqdm")
-        return tqdm(disable=self.is_disabled, file=_Nowhere(), ncols=0, smoothing=0)
+        return tqdm(disable=self.is_disabled, file=_Nowhere(), bar_format=_FORMAT, smoothing=0)
 
     init_sanity_tqdm = init_validation_tqdm = init_test_tqdm = init_predict_tqdm = init_train_tqdm
 
@@ -83,6 +84,10 @@ class ProgressLinesMixin(_Bar):
     def on_predict_end(self, trainer: Any, module: Any) -> None:
         self._print(self.predict_progress_bar)
         super().on_predict_end(trainer, module)
+
+    def print(self, *args: Any, **kwargs: Any) -> None:
+        """For ``LightningModule.print``. tqdm's bar would drop what comes between two loops."""
+        print(*args, **kwargs)
 
     def _advance(self, bar: Any, index: int) -> bool:
         """Returns whether a line is due."""

@@ -66,6 +66,22 @@ def fit_test_predict(project):
     return checkpoints.best_model_path, tested, torch.cat(trainer.predict(project.model, Data())).tolist()
 
 
+def every_default(project):
+    """With the progress bar, and a compiled step that logs a number."""
+    model, shown = project.model, []
+
+    def training_step(batch):
+        loss = model.loss(batch)
+        model.log_dict({"loss": loss, "size": len(batch[0])}, prog_bar=True, on_epoch=True)
+        return loss
+
+    model.training_step = torch.compile(training_step, backend="eager")
+    watch = LambdaCallback(
+        on_train_batch_end=lambda trainer, *_: shown.append(dict(trainer.progress_bar_metrics))
+    )
+    return fit(project, enable_progress_bar=True, callbacks=[watch]), shown
+
+
 def loader_workers(project):
     project.trainer().fit(project.model, Data(workers=1))
 
@@ -328,6 +344,7 @@ JOBS = {
     job.function.__name__: job
     for job in [
         Job(fit_test_predict),
+        Job(every_default, marks=SLOW),
         Job(loader_workers),
         Job(accumulation_and_clipping),
         Job(early_stopping),
