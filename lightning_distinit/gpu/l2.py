@@ -30,9 +30,9 @@ def apply(choice: int | str) -> tuple[int | None, str | None]:
     try:
         actual = granularity(size)
     except OSError as error:
-        return None, _notice(choice, str(error))
-    return actual, None if size in (None, actual) else _notice(choice, f"the driver kept {actual}")
+        return None, notice(choice, str(error))
+    return actual, None if size in (None, actual) else notice(choice, f"the driver kept {actual}")
 
 
-def _notice(choice: int | str, cause: str) -> str:
+def notice(choice: int | str, cause: str) -> str:
     return f"l2_fetch_granularity={choice!r} had no effect ({cause}). Pass None to leave it alone."

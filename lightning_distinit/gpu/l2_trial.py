@@ -1,69 +1,70 @@
-"""Finds the fastest L2 fetch size by timing a job's early steps. The size doesn't affect its results."""
+"""Runs the rounds of the L2 trial on one rank, without waiting for the GPU or for another rank."""
 
-import statistics
-import time
+import random
+from collections import deque
 from collections.abc import Callable
+from typing import Any
 
 from lightning_distinit.gpu.l2 import SIZES
-
-_WARM_UP_STEPS = 10
-_BLOCK_STEPS = 4
-_ROUNDS = 5
-_MAX_TIME_RATIO = 0.98
+from lightning_distinit.gpu.l2_plan import DEFAULT, Plan, next_plan
 
 
 class Trial:
-    """Compares fetch sizes in rounds, timing a block of steps at the default size and at each candidate.
+    """Follows a ``plan``, and proposes the next one when its round has ended.
 
-    A candidate is dropped in the first round in which it is not clearly faster. Most jobs are insensitive to
-    the size and finish in a round or two, and a much slower size costs only one block.
+    ``record_event`` returns a CUDA event that it has queued. ``agree`` gets the step at which the round began
+    and this rank's proposal, and returns the plan that all ranks follow.
     """
 
     def __init__(
         self,
-        usual: int,
+        default: int,
         set_size: Callable[[int], object],
-        wait_for_gpu: Callable[[], object],
-        clock: Callable[[], float] = time.perf_counter,
+        record_event: Callable[[], Any],
+        agree: Callable[[int, Plan], Plan],
+        seed: int | None = None,
     ) -> None:
-        self._usual, self._set_size, self._wait_for_gpu, self._clock = usual, set_size, wait_for_gpu, clock
-        self._ratios: dict[int, list[float]] = {size: [] for size in SIZES if size != usual}
-        self._queue = [usual, *self._ratios]
-        self._steps, self._began, self._usual_seconds = -_WARM_UP_STEPS, 0.0, 0.0
-        self.choice: int | None = None
-        self.speed_up = 1.0
+        self._default, self._size = default, DEFAULT
+        self._set_size, self._record_event, self._agree = set_size, record_event, agree
+        self._random = random.Random(seed)
+        self._block = self._lag = 0
+        self._follow(Plan())
 
-    def after_step(self) -> None:
-        """Call after each optimizer step, until there is a ``choice``."""
-        self._steps += 1
-        if self._steps == _BLOCK_STEPS:
-            self._wait_for_gpu()
-            self._finish_block(self._queue.pop(0), self._clock() - self._began)
-            self._steps = 0
-        if self._steps == 0 and self.choice is None:
-            self._wait_for_gpu()
-            self._set_size(self._queue[0])
-            self._began = self._clock()
-
-    def interrupt(self) -> None:
-        """Discard the current block and the next step, because something other than training follows."""
-        if self.choice is None and self._steps >= 0:
-            self._set_size(self._usual)
-            self._steps = -1
-
-    def _finish_block(self, size: int, seconds: float) -> None:
-        if size == self._usual:
-            self._usual_seconds = seconds
-        elif seconds < _MAX_TIME_RATIO * self._usual_seconds:
-            self._ratios[size].append(self._usual_seconds / seconds)
-        else:
-            del self._ratios[size]
-        if self._queue:
+    def before_step(self, step: int) -> None:
+        """Call from step ``plan.start`` on, for as long as there are ``plan.sizes``."""
+        plan = self.plan
+        self._read_events()
+        block = (step - plan.start) // plan.block_steps
+        if block >= len(plan.sizes):
+            candidates = [size for size in SIZES if size != self._default]
+            proposal = next_plan(plan, self._seconds, self._lag, candidates, coin=self._random.random() < 0.5)
+            self._follow(self._agree(plan.start, proposal))
+            self.pause()
             return
-        if any(len(ratios) < _ROUNDS for ratios in self._ratios.values()):
-            self._queue = [self._usual, *self._ratios]
-            return
-        speed_ups = {size: statistics.median(ratios) for size, ratios in self._ratios.items()}
-        self.choice = max(speed_ups, key=speed_ups.__getitem__, default=self._usual)
-        self.speed_up = speed_ups.get(self.choice, 1.0)
-        self._set_size(self.choice)
+        if block != self._block:
+            # The driver doesn't say whether a new size applies to queued work, so those steps don't count.
+            self._events.clear()
+            self._block = block
+        self._use(plan.sizes[block])
+        self._events.append(self._record_event())
+
+    def pause(self) -> None:
+        """Take the candidate off the GPU, because something other than a training step follows."""
+        self._use(self.plan.choice)
+
+    def _follow(self, plan: Plan) -> None:
+        self.plan, self._block, self._lag = plan, 0, 0
+        self._events: deque[Any] = deque()
+        """The starts of the block's steps that the GPU has not finished."""
+        self._seconds: list[list[float]] = [[] for _ in plan.sizes]
+
+    def _read_events(self) -> None:
+        events = self._events
+        while len(events) > 1 and events[0].query() and events[1].query():
+            self._seconds[self._block].append(events.popleft().elapsed_time(events[0]) / 1e3)
+        self._lag = max(self._lag, len(events) - 1)
+
+    def _use(self, size: int) -> None:
+        if size != self._size:
+            self._size = size  # First, because a call that fails may have changed it all the same.
+            self._set_size(self._default if size == DEFAULT else size)

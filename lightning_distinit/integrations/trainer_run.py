@@ -4,19 +4,16 @@ import logging
 import math
 import signal
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar, cast
 
-import torch
 from torch.utils.data import DataLoader
 
 from lightning_distinit import console
 from lightning_distinit.compat import lightning_hooks, lightning_loops, lightning_restart
-from lightning_distinit.gpu import l2
-from lightning_distinit.gpu.l2_trial import Trial
 from lightning_distinit.integrations import packages
+from lightning_distinit.integrations.trainer_l2 import TrainerL2
 from lightning_distinit.integrations.trainer_progress import TrainerProgress
 from lightning_distinit.integrations.trainer_recording import Recording
 from lightning_distinit.integrations.trainer_requeue import TrainerRequeue
@@ -47,7 +44,7 @@ class TrainerRun(Run):
         self._has_started = False
         self.recording: Recording | None = None
         self._resumption: Resumption | None = None
-        self._l2_trial: Trial | None = None
+        self._l2: TrainerL2 | None = None
         self._trained_weights: int | None = None
         """Their fingerprint, during a fit's validation."""
         self._deferred_stop: StopAt | None = None
@@ -123,33 +120,22 @@ class TrainerRun(Run):
     def on_train_start(self) -> None:
         device = self.trainer.strategy.root_device
         if self._options.l2_fetch_granularity == "auto" and device.type == "cuda":
-            with suppress(OSError):  # The start has warned of that.
-                # An earlier fit may have chosen another size, for another model.
-                usual = l2.granularity(self.session.drivers_l2_sizes.setdefault(device, l2.granularity()))
-                self._l2_trial = Trial(usual, l2.apply, torch.cuda.synchronize)
-                self.undo.callback(self._l2_trial.interrupt)
+            self._l2 = TrainerL2(self.session, device, self.trainer.global_rank)
+            self.undo.callback(self._l2.pause)
 
     def on_train_batch_start(self, index: int) -> None:
         self.note_progress()
         self._progress.on_train_batch_start(index)
         if index == 0 and self.monitor:
             self.monitor.scan_children()
-        if (trial := self._l2_trial) is None:
-            return
-        if index == 0:
-            trial.interrupt()
-        if index % self.trainer.accumulate_grad_batches == 0:
-            trial.after_step()
-        if trial.choice is not None:
-            if trial.speed_up > 1:
-                _log.info("L2 fetch size %d B: steps are %.2f times as fast.", trial.choice, trial.speed_up)
-            self._l2_trial = None
+        if self._l2 and index % self.trainer.accumulate_grad_batches == 0:
+            self._l2.before_step()
 
     def on_evaluation_start(self) -> None:
         batches = self._evaluation_batches()
         self._progress.on_evaluation_start(batches)
-        if self._l2_trial:
-            self._l2_trial.interrupt()
+        if self._l2:
+            self._l2.pause()
         if not (self._is_fit and self.trainer.validating and lightning_loops.is_accumulating(self.trainer)):
             self._stop_if(self.pass_boundary(batches))
         if self.monitor:

@@ -16,6 +16,7 @@ from tests.ending.job import nccl_on_one_gpu
 from tests.support import internals
 from tests.support.forked import slurm_ranks
 from tests.support.jobs import assert_one_job, records_in, train_command
+from tests.support.l2 import shorten_the_trial
 from tests.support.model import Witness, fit, loader, make_trainer
 from tests.support.processes import run, run_together
 from tests.support.scripts import python
@@ -164,20 +165,22 @@ def fit_without_and_with_auto():
         def on_train_batch_end(self, *_):
             sizes.append(l2())
 
+    shorten_the_trial()
     results = []
     for size in (None, "auto"):
         sizes = []
         seed_everything(0)
         strategy = {"l2_fetch_granularity": size}
-        arguments = {"devices": 1, "max_epochs": 15, "strategy": strategy, "callbacks": [Watch()]}
+        arguments = {"max_epochs": -1, "max_steps": 1500, "strategy": strategy, "callbacks": [Watch()]}
         results.append(fit(CUDA | arguments))
     assert results[0]["weights"] == results[1]["weights"]
-    assert set(sizes) == {32, 64, 128} and len(set(sizes[-50:])) == 1, sizes
+    assert set(sizes) == {32, 64, 128} and len(set(sizes[-100:])) == 1, sizes
 
 
 def test_auto_tries_every_size_settles_and_changes_no_result():
-    finished = run(python(fit_without_and_with_auto))
-    assert finished.status == 0, finished.output
+    for finished in two_ranks(python(fit_without_and_with_auto)):
+        assert finished.status == 0, finished.output
+        assert "had no effect" not in finished.output
 
 
 def fit_with_syncs_forbidden():

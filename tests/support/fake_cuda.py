@@ -6,6 +6,8 @@ It keeps the rules that torch follows with CUDA 12:
 - Switching to a GPU makes a context there, except when ``torch.cuda.device`` switches back.
 - Once the runtime has been asked anything, even by ``is_available``, a forked child can't use CUDA.
   ``device_count`` asks NVML, and is harmless.
+- The GPU is one call of ``launch`` behind the host. An event can be timed only once the GPU has passed it,
+  and can't be used while a graph is being captured.
 - An NCCL barrier runs on the GPU that it is given, or else on the group's bound GPU, or else on one that the
   group has used, or else on the one that the global rank suggests. Here gloo carries the messages.
 
@@ -66,6 +68,28 @@ class Stream:
         assert other.device == self.device
 
 
+class Event:
+    driver = None
+
+    def __init__(self, enable_timing=False):
+        self.is_timed, self.time = enable_timing, None
+
+    def record(self, stream):
+        assert not self.driver.is_capturing
+        self.time = self.driver.queued_until
+
+    def query(self):
+        assert not self.driver.is_capturing
+        return self.time <= self.driver.done_until
+
+    def synchronize(self):
+        self.driver.synchronize()
+
+    def elapsed_time(self, end):
+        assert self.is_timed and end.is_timed and self.query() and end.query()
+        return 1e3 * (end.time - self.time)
+
+
 class Driver:
     """GPUs go by their number in the machine, and ``index`` is a position in ``CUDA_VISIBLE_DEVICES``."""
 
@@ -74,6 +98,8 @@ class Driver:
         self.contexts, self.cpus_at_context = set(), None
         self.limits, self.takes_limit = {}, takes_limit
         self.runtime_pid = None  # The process that started the runtime.
+        self.queued_until = self.done_until = 0.0  # On the GPU's clock.
+        self.syncs, self.is_capturing = 0, False
         self.thread = _Thread()
         self.nccl = Nccl(self)
 
@@ -83,9 +109,11 @@ class Driver:
             "_cuda_getDeviceCount": self.count,
             "_cuda_getDevice": self.current_index,
             "_cuda_setDevice": self.set_device,
-            "_cuda_synchronize": self.use_current,
+            "_cuda_synchronize": self.synchronize,
             "_cuda_getCurrentStream": lambda index: (self.thread.streams.get(index, 0), index, 1),
             "_cuda_setStream": self.set_stream,
+            "_cuda_emptyCache": lambda: None,
+            "_cuda_clearCublasWorkspaces": lambda: None,
         }
         vars(torch._C).update(native)
         vars(torch.cuda).update(
@@ -99,8 +127,10 @@ class Driver:
             _maybe_exchange_device=self.maybe_exchange_device,
             default_generators=[Mock() for _ in self.visible],
             Stream=Stream,
+            Event=Event,
         )
-        Stream.driver = self
+        torch.cuda.graphs._cuda_isCurrentStreamCapturing = lambda: self.is_capturing
+        Stream.driver = Event.driver = self
         torch.accelerator.current_accelerator = lambda check_available=False: torch.device("cuda")
         load = ctypes.CDLL
         ctypes.CDLL = lambda name, *rest, **more: (
@@ -153,6 +183,13 @@ class Driver:
 
     def use_current(self):
         self._switch(self.current_index())
+
+    def launch(self, seconds):
+        self.done_until, self.queued_until = self.queued_until, self.queued_until + seconds
+
+    def synchronize(self):
+        self.use_current()
+        self.syncs, self.done_until = self.syncs + 1, self.queued_until
 
     def use(self, index):
         """Work on a GPU, as an operation on one of its tensors does."""
