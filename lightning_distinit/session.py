@@ -7,7 +7,8 @@ import logging
 import os
 import threading
 from collections import Counter
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from typing import TYPE_CHECKING
 from weakref import WeakKeyDictionary
 
@@ -117,6 +118,12 @@ class Session:
         if self.monitor:
             self.monitor.exit_reporter.register()  # Or the monitor would never learn our status.
 
+    @contextmanager
+    def on_allowed_cpus(self) -> Iterator[None]:
+        """Surrounds work that this rank does while the others wait, such as preparing data."""
+        with self.binding.widened() as size, self.threads.enlarged(size):
+            yield
+
     def launch_variables(self) -> dict[str, str]:
         return {**os.environ, **({"DISTINIT_LAUNCHER": self.forced_launcher} if self.forced_launcher else {})}
 
@@ -204,6 +211,8 @@ def _after_fork_in_child() -> None:
     _session.leave_job(in_fork=True)
     _session.signals.unblock_after_fork()
     _session.binding.after_fork()
+    if _session._threads:
+        _session._threads.shrink()
 
 
 _session = Session()

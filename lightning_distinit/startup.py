@@ -17,7 +17,7 @@ import torch
 import torch.distributed as dist
 
 from lightning_distinit import report
-from lightning_distinit.compat import c10d
+from lightning_distinit.compat import c10d, data_preparation
 from lightning_distinit.errors import LaunchError
 from lightning_distinit.gpu import identity, l2, nccl
 from lightning_distinit.launch import Launch
@@ -145,7 +145,8 @@ def adopt_group(session: Session, timeout: timedelta | None) -> None:
     session.teardown.expect_group(session.device, timeout or DEFAULT_TIMEOUT)
     if dist.group.WORLD is not None and session.device.type != "cpu":
         session.group_devices[dist.group.WORLD] = session.device
-    session.binding.gloo.update()
+    session.binding.watch_load()
+    data_preparation.surround_first_ranks(session.undo, session.on_allowed_cpus, session.is_first)
     if session.monitor:
         session.monitor.hook_uncaught_exceptions()  # init_process_group has put a hook of its own on top.
 

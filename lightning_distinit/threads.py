@@ -1,6 +1,8 @@
 """Sizes torch's thread pool, unless the user has."""
 
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import torch
 
@@ -18,6 +20,7 @@ class ThreadPool:
     def __init__(self, allowed: frozenset[int]) -> None:
         self._allowed = allowed
         self._original = torch.get_num_threads()
+        self._usual: int | None = None  #: While the pool is enlarged, its size from before.
         #: The size that the pool has if the user has left it alone.
         self._expected: int | None = _SIZE_AT_IMPORT
         if _OMP not in os.environ and not _may_be_default(_SIZE_AT_IMPORT, allowed):
@@ -32,6 +35,7 @@ class ThreadPool:
         return size if is_in_variable or "MKL_NUM_THREADS" in os.environ or size != self._expected else None
 
     def resize(self, size: int, *, is_users: bool) -> None:
+        self._usual = None
         if torch.get_num_threads() != size:
             torch.set_num_threads(size)
         if not is_users:
@@ -39,6 +43,27 @@ class ThreadPool:
             if not exports.is_exported(os.environ, _OMP):
                 os.environ.pop(_OMP, None)  # Lightning's guess.
             exports.export(os.environ, {_OMP: size}, own_identity())
+
+    @contextmanager
+    def enlarged(self, size: int | None) -> Iterator[None]:
+        """Use ``size`` threads in a block. Its child processes get the usual number, as they are many."""
+        usual = torch.get_num_threads()
+        if size is None or size <= usual or self.users_size() is not None:
+            yield
+            return
+        self._usual, self._expected = usual, size
+        torch.set_num_threads(size)
+        try:
+            yield
+        finally:
+            self.shrink()
+
+    def shrink(self) -> None:
+        """Undo ``enlarged``, unless the user has chosen a size since."""
+        if self._usual is not None and torch.get_num_threads() == self._expected:
+            torch.set_num_threads(self._usual)
+            self._expected = self._usual
+        self._usual = None
 
     def restore(self) -> None:
         if torch.get_num_threads() == self._expected != self._original:

@@ -263,7 +263,7 @@ class StrategyMixin(_Strategy):
         has_hook = hasattr(super(), "setup_distributed")  # Sharded strategies and Fabric's have none.
         with nullcontext() if has_hook else group.making_group(self, self._backend):
             super().setup_environment()
-        own.binding.gloo.update()  # A device mesh has groups of its own.
+        own.binding.watch_load()  # A device mesh has groups of its own.
 
     def _begin_run(self) -> None:
         script.begin_fabric_run(self._options, self.cluster_environment)

@@ -71,7 +71,7 @@ def group_of(grid: Grid, axes: Sequence[str]) -> dist.ProcessGroup:
                 ranks, timeout, use_local_synchronization=True, group_desc="+".join(axes), device_id=device
             )
         _current().groups[name] = group
-        session.current().binding.gloo.update()
+        session.current().binding.watch_load()
     return group
 
 

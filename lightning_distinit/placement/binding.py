@@ -1,8 +1,8 @@
 """Binds this process: discovers the machine, plans for all of its ranks, and applies this rank's part."""
 
 import os
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 
 from lightning_distinit.placement import memory, openmp
@@ -12,6 +12,7 @@ from lightning_distinit.placement.cpus import current_cpus, move_threads
 from lightning_distinit.placement.discovery import discover
 from lightning_distinit.placement.gloo import GlooScheduling
 from lightning_distinit.placement.machine import Machine
+from lightning_distinit.placement.mask import RankMask
 from lightning_distinit.placement.planner import (
     CpuBinding,
     RankResources,
@@ -21,6 +22,7 @@ from lightning_distinit.placement.planner import (
     thread_count,
 )
 from lightning_distinit.placement.quota import cpu_quota
+from lightning_distinit.placement.watcher import LoadWatcher
 
 
 @dataclass(frozen=True)
@@ -37,21 +39,24 @@ class ProcessBinding:
     """This process's CPU mask and memory policy, and what they were before."""
 
     def __init__(self) -> None:
-        self._before = self._bound = self._for_workers = frozenset[int]()
+        self._mask: RankMask | None = None
+        self._watcher: LoadWatcher | None = None
         self._memory = memory.MemoryPolicy()
-        self.gloo = GlooScheduling(
-            lambda: min(self._bound) if len(self._bound) == 1 and self.is_bound else None
-        )
+        self._gloo = GlooScheduling()
+        self._blocks = 0
+        """How many ``widened`` blocks are in progress."""
+        self._threads_for_all: int | None = None
+        """The size of a thread pool on all allowed CPUs. None if the rank must keep to its own."""
 
     @property
     def is_bound(self) -> bool:
         """Whether the process is where we put it. If anyone has changed the mask since, theirs counts."""
-        return bool(self._bound) and self._bound == current_cpus()
+        return self._mask is not None and self._mask.is_in_force()
 
     def allowed_cpus(self) -> frozenset[int]:
         """The CPUs that this process may use: its mask before we or OpenMP narrowed it. Empty off Linux."""
-        if self.is_bound:
-            return self._before
+        if self._mask and self.is_bound:
+            return self._mask.allowed
         current = current_cpus()
         if current and openmp.binding_variables() and current in (places := openmp.places()):
             return current.union(*places)
@@ -59,7 +64,7 @@ class ProcessBinding:
 
     def worker_cpus(self) -> frozenset[int]:
         """The CPUs for this rank's loader workers. Empty unless the process is bound."""
-        return self._for_workers if self.is_bound else frozenset()
+        return self._mask.for_workers if self._mask and self.is_bound else frozenset()
 
     def bind(
         self, affinity: Affinity, ranks: Sequence[RankResources], index: int, launcher: str
@@ -82,23 +87,62 @@ class ProcessBinding:
             )
             return Placement(current_cpus(), notices=(notice,))
 
+    def watch_load(self) -> None:
+        """Call when a group has been made."""
+        if self._watcher and self.is_bound:
+            self._watcher.update()
+
+    @contextmanager
+    def widened(self) -> Iterator[int | None]:
+        """Run a block on all allowed CPUs, without our memory policy. Yields the thread count for those.
+
+        It yields None, and changes nothing, if the rank isn't bound or its CPUs are the user's choice.
+        """
+        mask, reason = self._mask, object()
+        if not (mask and self.is_bound and self._threads_for_all):
+            yield None
+            return
+        preferred = self._memory.nodes
+        try:
+            self._blocks += 1
+            mask.widen(reason)
+            with suppress(OSError):
+                self._memory.reset()
+            yield self._threads_for_all
+        finally:
+            self._blocks -= 1
+            mask.narrow([reason])
+            if preferred and mask is self._mask:
+                with suppress(OSError):
+                    self._memory.prefer(preferred)
+
     def release(self, *, from_openmp: bool = True) -> None:
         """Undo the binding and the memory policy, so that ranks started from here inherit neither.
 
         ``from_openmp`` also frees a process that OpenMP, not we, has pinned to one core.
         """
+        was_bound, allowed = self.is_bound, self.allowed_cpus()
+        self._drop_mask()
         with suppress(OSError):
-            if (from_openmp or self.is_bound) and (allowed := self.allowed_cpus()) != current_cpus():
+            if (from_openmp or was_bound) and allowed != current_cpus():
                 move_threads(allowed)
-            self._bound = frozenset()
         with suppress(OSError):
             self._memory.reset()
 
     def after_fork(self) -> None:
         """Give a forked child the workers' CPUs. That reaches workers of loaders that no hook shows us."""
+        if self._mask:
+            self._mask.after_fork()
         with suppress(OSError):
-            if cpus := self.worker_cpus():
+            if self._mask and not self._blocks and (cpus := self.worker_cpus()):
+                self._mask.reasons.clear()
                 os.sched_setaffinity(0, cpus)
+
+    def _drop_mask(self) -> None:
+        if self._mask:
+            self._mask.drop()
+            self._gloo.set_policy(is_batch=False)
+        self._mask = self._watcher = None
 
     def _bind(
         self, choice: str | Sequence[Sequence[int]], ranks: Sequence[RankResources], index: int, launcher: str
@@ -106,7 +150,8 @@ class ProcessBinding:
         allowed = frozenset().union(*(rank.allowed for rank in ranks))
         machine = discover(allowed, {rank.gpu for rank in ranks if rank.gpu})
         bindings = plan(machine, ranks, choice)
-        own, threads = bindings[index], thread_count(machine, bindings, index, cpu_quota())
+        quota = cpu_quota()
+        own, threads = bindings[index], thread_count(machine, bindings, index, quota)
 
         notices = []
         if variables := openmp.binding_variables():
@@ -118,13 +163,22 @@ class ProcessBinding:
         if isinstance(choice, str):
             notices += advise(machine, ranks, bindings, "" if _mpi_binding_is_off() else launcher)
 
-        if not (self.is_bound and own.cpus == self._bound):
+        if not (self._mask and self._watcher and self.is_bound and own.cpus == self._mask.cpus):
             before = self.allowed_cpus()
+            self._drop_mask()
             move_threads(own.cpus)
-            self._before, self._bound = before, current_cpus()
-        self._for_workers = loader_cpus(machine, bindings, index, ranks[index].allowed)
+            self._mask = RankMask(before)
+            self._watcher = LoadWatcher(self._mask, self._gloo)
+        mask = self._mask
+        mask.for_workers = loader_cpus(machine, bindings, index, ranks[index].allowed)
+        can_widen = isinstance(choice, str) and mask.cpus != mask.allowed
+        mask.is_exclusive = can_widen and choice == "exclusive"
+        if not mask.is_exclusive:
+            mask.narrow([self._watcher])
+        everything = [CpuBinding(ranks[index].allowed, ())]
+        self._threads_for_all = thread_count(machine, everything, 0, quota) if can_widen else None
         numa, trouble = self._prefer_memory(machine, own)
-        return Placement(current_cpus(), numa, threads, (*notices, *trouble))
+        return Placement(mask.cpus, numa, threads, (*notices, *trouble))
 
     def _prefer_memory(self, machine: Machine, own: CpuBinding) -> tuple[tuple[int, ...], list[str]]:
         everywhere = machine.nodes_of(machine.cpus)

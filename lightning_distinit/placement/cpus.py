@@ -1,6 +1,7 @@
 """The CPU masks of this process's threads."""
 
 import os
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
@@ -13,21 +14,40 @@ def current_cpus() -> frozenset[int]:
     return frozenset(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else frozenset()
 
 
+def cpus_of(thread: int) -> frozenset[int]:
+    """The CPUs of any thread or process. Empty if it has ended."""
+    with suppress(OSError):
+        return frozenset(os.sched_getaffinity(thread))
+    return frozenset()
+
+
 def move_threads(cpus: frozenset[int]) -> None:
     """Put every thread on ``cpus``. The kernel moves only one for each call."""
     os.sched_setaffinity(0, cpus)
-    moved: set[int] = set()
-    for _ in range(_SWEEPS):
-        unmoved = threads() - moved
-        if not unmoved:
-            return
-        for thread in unmoved:
-            with suppress(OSError):  # It has ended, or it is one of the kernel's, which stay where they are.
-                os.sched_setaffinity(thread, cpus)
-        moved |= unmoved
+    for thread in _sweep("self"):
+        with suppress(OSError):  # It has ended, or it is one of the kernel's, which stay where they are.
+            os.sched_setaffinity(thread, cpus)
 
 
-def threads() -> set[int]:
+def swap_masks(pid: int, old: frozenset[int], new: frozenset[int]) -> None:
+    """Move those of a process's threads that are on ``old``. Any other has a mask of someone's choosing."""
+    for thread in _sweep(pid):
+        with suppress(OSError):
+            if cpus_of(thread) == old:
+                os.sched_setaffinity(thread, new)
+
+
+def threads(process: int | str = "self") -> set[int]:
     with suppress(OSError):
-        return {int(path.name) for path in Path("/proc/self/task").iterdir()}
+        return {int(path.name) for path in Path(f"/proc/{process}/task").iterdir()}
     return set()
+
+
+def _sweep(process: int | str) -> Iterator[int]:
+    seen: set[int] = set()
+    for _ in range(_SWEEPS):
+        unseen = threads(process) - seen
+        if not unseen:
+            return
+        yield from unseen
+        seen |= unseen

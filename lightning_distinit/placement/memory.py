@@ -42,6 +42,11 @@ class MemoryPolicy:
     def __init__(self) -> None:
         self._ours = _NO_POLICY
 
+    @property
+    def nodes(self) -> tuple[int, ...]:
+        """Those that we have made the process prefer."""
+        return self._ours.nodes
+
     def prefer(self, nodes: Iterable[int]) -> tuple[int, ...]:
         """Prefer the usable ones of ``nodes``, unless the user has set a policy.
 

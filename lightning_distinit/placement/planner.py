@@ -94,9 +94,8 @@ def _is_lone_and_all_local(machine: Machine, ranks: Sequence[RankResources]) -> 
 
 
 def _memory_nodes(machine: Machine, gpu: Gpu | None, cpus: frozenset[int]) -> tuple[int, ...]:
-    """The GPU's node if the rank runs there, or else the nodes of its CPUs."""
-    nodes = machine.nodes_of(cpus)
-    return (gpu.numa,) if gpu and gpu.numa in nodes else nodes
+    """The nodes of the rank's CPUs. If some of those are on its GPU's socket, only theirs."""
+    return machine.nodes_of(cpus & machine.socket_cpus(gpu) or cpus)
 
 
 def _exclusive(machine: Machine, ranks: Sequence[RankResources]) -> list[frozenset[int]]:

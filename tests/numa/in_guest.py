@@ -15,6 +15,7 @@ import traceback
 from pathlib import Path
 
 from lightning_distinit.cli import main
+from lightning_distinit.placement import memory
 from lightning_distinit.placement.binding import ProcessBinding
 from lightning_distinit.placement.planner import RankResources
 
@@ -56,8 +57,8 @@ def fresh_pages(mebibytes=2):
     """The policy of a newly written mapping, and how many of its pages are on each node."""
     # Executable only so that the kernel can't merge it with a neighbouring mapping.
     protection = mmap.PROT_READ | mmap.PROT_WRITE | mmap.PROT_EXEC
-    with mmap.mmap(-1, mebibytes << 20, mmap.MAP_PRIVATE | mmap.MAP_POPULATE, protection) as memory:
-        address = ctypes.addressof(ctypes.c_char.from_buffer(memory))
+    with mmap.mmap(-1, mebibytes << 20, mmap.MAP_PRIVATE | mmap.MAP_POPULATE, protection) as mapping:
+        address = ctypes.addressof(ctypes.c_char.from_buffer(mapping))
         lines = Path("/proc/self/numa_maps").read_text().splitlines()
         line = next(line for line in lines if int(line.split()[0], 16) == address)
     policy, _, rest = line.partition(" ")[2].partition(" anon=")
@@ -78,7 +79,11 @@ def rank(gpus, index, affinity="exclusive", cgroup=None, inside="", mebibytes=2,
         for at, gpu in enumerate(gpus)
     ]
     placed = binding.bind(affinity, ranks, index, launcher="slurm")
+    with binding.widened() as threads:
+        widened = {"masks": thread_masks(), "threads": threads, **fresh_pages()}
     seen = {
+        "widened": widened,
+        "policy after that": fresh_pages()["policy"],
         "cpus": sorted(placed.cpus),
         "numa": placed.numa,
         "threads": placed.threads,
@@ -104,6 +109,11 @@ def interleave():
     assert ctypes.CDLL(None).syscall(238, 3, ctypes.byref(ctypes.c_ulong(0b1001)), ctypes.c_ulong(64)) == 0
 
 
+def old_kernel():
+    """Before Linux 5.15, the mode that prefers several nodes is as unknown as this one."""
+    memory._PREFERRED_MANY = 99
+
+
 def command(*arguments):
     with contextlib.redirect_stdout(io.StringIO()) as output:
         main([*arguments, "--json"])
@@ -127,7 +137,8 @@ if __name__ == "__main__":
         "topology": in_child(command, "topology"),
         "plan in a cpuset": in_child(plan_in_cpuset),
         "all GPUs": job([0, 1, 2, 3]),
-        "from a CPU off the GPU's node": in_child(rank, [0, 1, 2, 3], 0, run_on={0}),
+        "from each of its nodes": [in_child(rank, [0, 1, 2, 3], 0, run_on={cpu}) for cpu in (0, 4)],
+        "old kernel": [in_child(rank, [0, 1, 2, 3], 0, run_on={cpu}, before=old_kernel) for cpu in (0, 4)],
         "two jobs": [in_child(rank, [0], 0), in_child(rank, [1], 0)],
         "CPU ranks": job([None, None]),
         "node": job([0, 1], affinity="node"),

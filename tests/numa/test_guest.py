@@ -55,10 +55,27 @@ def test_every_thread_is_bound_and_the_node_without_a_gpu_is_used(guest):
         assert (rank["threads"], rank["notices"], rank["repeats"]) == (2, [], True)
 
 
-def test_pages_land_on_the_node_of_the_gpu(guest):
-    for rank, node in zip(guest["all GPUs"], [1, 1, 3, 2], strict=True):
-        assert (rank["policy"], nodes_with_pages(rank), rank["numa"]) == (f"prefer:{node}", [node], [node])
-    assert nodes_with_pages(guest["from a CPU off the GPU's node"]) == [1]
+def test_pages_land_on_the_node_of_the_core_that_asks_for_them(guest):
+    policies = ["prefer (many):0-1"] * 2 + ["prefer:3", "prefer:2"]
+    for rank, policy, nodes in zip(guest["all GPUs"], policies, [[0, 1], [0, 1], [3], [2]], strict=True):
+        assert (rank["policy"], rank["numa"]) == (policy, nodes)
+        assert set(nodes_with_pages(rank)) <= set(nodes)
+    assert [nodes_with_pages(rank) for rank in guest["from each of its nodes"]] == [[0], [1]]
+
+
+def test_a_kernel_that_can_prefer_only_one_node_does_the_same_with_no_policy(guest):
+    for rank, node in zip(guest["old kernel"], [0, 1], strict=True):
+        assert (rank["policy"], nodes_with_pages(rank)) == ("default", [node])
+        assert (rank["numa"], rank["notices"]) == ([0, 1], [])
+
+
+def test_preparing_data_has_all_cpus_and_no_policy_and_then_the_binding_again(guest):
+    for rank in guest["all GPUs"]:
+        wide = rank["widened"]
+        assert (masks(wide), wide["policy"], wide["threads"]) == ("0-15", "default", 8)
+        assert rank["policy after that"] == rank["policy"]
+    assert guest["quota"]["widened"]["threads"] == 4
+    assert guest["user's policy"]["widened"]["policy"] == "interleave:0,3"
 
 
 def test_a_full_node_spills_over_and_the_job_lives(guest):

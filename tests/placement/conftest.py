@@ -8,6 +8,8 @@ import pynvml
 import pytest
 
 from lightning_distinit.placement.discovery import discover
+from tests.support import processes
+from tests.support.scripts import python
 
 
 @pytest.fixture
@@ -18,6 +20,24 @@ def two_cores():
     if len(cpus) < 2:
         pytest.skip("needs two cores on Linux")
     return cpus[:2]
+
+
+def on_two_cores(script, a, b):
+    os.sched_setaffinity(0, {a, b})
+    script(a, b, frozenset({a, b}))
+
+
+@pytest.fixture
+def run(two_cores, monkeypatch):
+    """Runs ``script(a, b, both)`` in a process that may use two cores."""
+    for name in [name for name in os.environ if name.startswith(("OMP_", "GOMP_", "KMP_"))]:
+        monkeypatch.delenv(name)
+
+    def run(script, **variables):
+        finished = processes.run(python(on_two_cores, script, *two_cores), variables)
+        assert finished.status == 0, finished.output
+
+    return run
 
 
 @pytest.fixture

@@ -34,12 +34,10 @@ def _checks(machine, gpus, allowed, bindings):
     own = [cores(set(cpus)) for cpus, _ in bindings]
     load = Counter(core for held in own for core in held)
 
-    for gpu, (cpus, numa) in zip(gpus, bindings, strict=True):
+    for near_gpu, (cpus, numa) in zip(package, bindings, strict=True):
         yield 1, bool(cpus) and set(cpus) <= allowed
-        fitting = {node for node in nodes if nodes[node] & set(cpus)}
-        if gpu is not None and nodes.get(machine["gpus"][gpu]["numa"]):
-            fitting.add(machine["gpus"][gpu]["numa"])
-        yield 6, bool(numa) and set(numa) <= fitting
+        counted = set(cpus) & near_gpu or set(cpus)
+        yield 6, set(numa) == {node for node in nodes if nodes[node] & counted}
 
     if len(usable) < len(gpus):  # Then the fourth rule is that they share evenly: the same time for each.
         yield 4, len({load[core] for core in usable}) == 1

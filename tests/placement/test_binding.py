@@ -12,8 +12,6 @@ import pytest
 from lightning_distinit import session
 from lightning_distinit.placement.binding import Placement
 from lightning_distinit.placement.planner import RankResources
-from tests.support import processes
-from tests.support.scripts import python
 
 binding = session.current().binding
 
@@ -36,23 +34,6 @@ def start_thread():
 def take(affinity, index, count=2, gpu=None):
     ranks = [RankResources(rank, gpu, binding.allowed_cpus()) for rank in range(count)]
     return binding.bind(affinity, ranks, index, "none")
-
-
-def on_two_cores(script, a, b):
-    os.sched_setaffinity(0, {a, b})
-    script(a, b, frozenset({a, b}))
-
-
-@pytest.fixture
-def run(two_cores, monkeypatch):
-    for name in [name for name in os.environ if name.startswith(("OMP_", "GOMP_", "KMP_"))]:
-        monkeypatch.delenv(name)
-
-    def run(script, **variables):
-        finished = processes.run(python(on_two_cores, script, *two_cores), variables)
-        assert finished.status == 0, finished.output
-
-    return run
 
 
 def note_start(worker):

@@ -9,6 +9,7 @@ import torch
 from torch.utils.data import DataLoader
 
 from lightning_distinit import AffinityDDPStrategy
+from tests.support import internals
 from tests.support.processes import run
 from tests.support.scripts import python
 
@@ -52,6 +53,7 @@ def fit(devices, affinity):
 
 
 def fit_in_four_ways(cpus):
+    internals.pretend_to_be_alone()
     rank, seen = os.environ.get("LOCAL_RANK", "0"), {}
     if rank == "0":
         os.sched_setaffinity(0, cpus)

@@ -234,6 +234,12 @@ def test_ranks_that_outnumber_the_cores_keep_them_all_with_one_thread_and_their_
         assert thread_count(machine, bindings, rank, None) == 1
 
 
+def test_the_nodes_without_a_gpu_give_their_memory_along_with_their_cores():
+    machine = recorded("dgx-a100")
+    nodes = [binding.numa for binding in plan(machine, resources_for(machine, range(8)))]
+    assert nodes == [pair for pair in [(2, 3), (0, 1), (6, 7), (4, 5)] for _ in range(2)]
+
+
 def test_a_gpu_on_a_memory_only_node_uses_the_nearest_cpus_and_their_memory(load):
     document = build(sockets=2, nodes=1, caches=1, cores=4, threads=1)
     document["numa"]["2"] = ""

@@ -5,9 +5,12 @@ Each function imports what it needs, so that importing this module loads no torc
 
 import importlib
 import os
+import time
 from contextlib import contextmanager, suppress
 
 import psutil
+
+_real = {}
 
 
 def has_agreed_to_stop():
@@ -100,17 +103,24 @@ def default_group_timeout(device):
     return c10d.default_group_timeout(device)
 
 
-def replace_cpu_share_measurement(measure):
-    """``measure(cpu, seconds)`` gives the share of a CPU that other processes use. Returns the old one."""
-    from lightning_distinit.placement import gloo
+def replace_load_measurement(measure):
+    """``measure(seconds)`` gives the fields of a ``Load``. With None, the real load is measured again."""
+    from lightning_distinit.placement import load, watcher
 
-    return _replace(gloo, "_others_share", measure)
+    real = _real.setdefault("measure", watcher.LoadWatcher._measure)
+    _replace(watcher.LoadWatcher, "_measure", (lambda _, s: load.Load(**measure(s))) if measure else real)
 
 
-def idle_seconds_of(cpu):
-    from lightning_distinit.placement import gloo
+def pretend_to_be_alone():
+    """Other tests run beside this one, and would make its ranks leave their cores. Forks inherit this."""
+    replace_load_measurement(lambda seconds: time.sleep(seconds) or {})
 
-    return gloo._unworked_seconds(cpu)
+
+def shorten_pauses_of_the_load_watcher():
+    from lightning_distinit.placement import watcher
+
+    for name in ("_SHORTEST_PAUSE", "_LONGEST_PAUSE", "_SHORTEST_STAY", "_LONGEST_STAY"):
+        _replace(watcher, name, 0.1)
 
 
 def note_thread_count_as_at_import():

@@ -5,7 +5,6 @@ import subprocess
 import time
 from pathlib import Path
 
-import psutil
 import pytest
 from lightning.pytorch import Callback
 
@@ -59,22 +58,17 @@ def gloo_policies():
     return [os.sched_getscheduler(thread) for thread in (os.getpid(), *polling)]
 
 
-def nobody_shares(cpu, seconds):
-    time.sleep(seconds)
-    return 0.0
-
-
 def fit_as_if_alone(strategy):
-    internals.replace_cpu_share_measurement(nobody_shares)  # Other tests run beside this one.
+    internals.pretend_to_be_alone()
     fit({"strategy": strategy})
     return gloo_policies()
 
 
 def come_and_go(strategy):
     """A busy process on the rank's CPU. Returns the policies while it runs, and when the CPU is free."""
-    measure, found = internals.replace_cpu_share_measurement(nobody_shares), []
+    found = []
     fit({"strategy": strategy})
-    internals.replace_cpu_share_measurement(measure)
+    internals.replace_load_measurement(None)
     with subprocess.Popen(python(spin)) as busy:
         for awaited in (os.SCHED_OTHER, os.SCHED_BATCH):
             deadline = time.monotonic() + 20
@@ -82,7 +76,7 @@ def come_and_go(strategy):
                 time.sleep(0.05)
             found.append(gloo_policies())
             busy.kill()
-            internals.replace_cpu_share_measurement(nobody_shares)
+            internals.pretend_to_be_alone()
     return found
 
 
@@ -99,13 +93,3 @@ def test_gloos_polling_thread_preempts_nobody_on_a_rank_with_one_cpu():
 def test_gloos_polling_thread_does_not_queue_behind_another_process():
     expected = [[os.SCHED_OTHER] * 2, [os.SCHED_OTHER, os.SCHED_BATCH]]
     assert values(come_and_go, bare_ranks(2), ONE_EACH) == [expected] * 2
-
-
-def test_idle_time_is_read_for_the_right_cpu():
-    cpu = max(os.sched_getaffinity(0))
-
-    def by_psutil():
-        times = psutil.cpu_times(percpu=True)[cpu]
-        return times.idle + times.iowait + times.steal
-
-    assert by_psutil() - 0.1 < internals.idle_seconds_of(cpu) < by_psutil() + 0.1

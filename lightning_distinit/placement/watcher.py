@@ -1,0 +1,91 @@
+"""A thread that follows the load on a bound rank's CPUs.
+
+A pinned rank can't move away from a neighbour, which is any process that isn't its own. So it gets all its
+allowed CPUs while a neighbour makes it wait. The same measurement decides the policy of gloo's socket thread.
+"""
+
+import threading
+import time
+from contextlib import suppress
+
+from lightning_distinit.placement.gloo import GlooScheduling
+from lightning_distinit.placement.load import Load, read_counters
+from lightning_distinit.placement.mask import RankMask
+
+#: Parts of one CPU's time: what others may take before the CPUs count as shared, and what a rank may wait.
+_MOST_FOR_OTHERS, _MOST_WAITING = 0.25, 0.05
+_SHORTEST_PAUSE, _LONGEST_PAUSE = 0.25, 2.0
+#: Seconds for which a rank stays wide before it tries its own CPUs again.
+_SHORTEST_STAY, _LONGEST_STAY = 4.0, 64.0
+
+
+def waits_for_neighbour(load: Load) -> bool:
+    return load.others - load.children >= _MOST_FOR_OTHERS and load.waiting >= _MOST_WAITING
+
+
+class LoadWatcher:
+    """Its thread ends when the mask is no longer ours."""
+
+    def __init__(self, mask: RankMask, gloo: GlooScheduling) -> None:
+        self._mask, self._gloo = mask, gloo
+        self._is_shared = False
+        self._thread: threading.Thread | None = None
+
+    def update(self) -> None:
+        """Call when a group has been made, because it may have brought a socket thread."""
+        if not (self._may_widen or len(self._mask.cpus) == 1):
+            return
+        self._set_gloos_policy()
+        if not (self._thread and self._thread.is_alive()):
+            self._thread = threading.Thread(target=self._run, name="distinit-load", daemon=True)
+            with suppress(RuntimeError):  # The process may start no more threads.
+                self._thread.start()
+
+    @property
+    def _may_widen(self) -> bool:
+        """Ranks that share their CPUs would take each other for neighbours."""
+        return self._mask.is_exclusive
+
+    def _run(self) -> None:
+        pause, stay = _SHORTEST_PAUSE, _SHORTEST_STAY
+        while self._mask.is_ours:
+            load, was_shared = self._measure(pause), self._is_shared
+            if self._may_widen and waits_for_neighbour(load):
+                self._stay_wide(stay)
+                pause, stay = _SHORTEST_PAUSE, min(2 * stay, _LONGEST_STAY)
+                continue
+            if pause == _LONGEST_PAUSE:
+                stay = _SHORTEST_STAY
+            self._is_shared = load.others >= _MOST_FOR_OTHERS
+            self._set_gloos_policy()
+            pause = min(2 * pause, _LONGEST_PAUSE) if self._is_shared == was_shared else _SHORTEST_PAUSE
+        self._set_gloos_policy()
+
+    def _measure(self, seconds: float) -> Load:
+        """The counters don't say on which CPU a process ran, so a wide rank can't be measured."""
+        mask = self._mask
+        widenings = mask.widenings
+        start, was_wide = read_counters(mask.cpus, mask.descendants()), bool(mask.reasons)
+        time.sleep(seconds)
+        if was_wide or mask.widenings != widenings:
+            return Load()
+        return read_counters(mask.cpus, mask.descendants()).since(start)
+
+    def _stay_wide(self, seconds: float) -> None:
+        """Until a multiple of ``seconds`` on the machine's clock, so that its ranks go back together.
+
+        Otherwise a rank that has gone back could take one that is still wide for a neighbour.
+        """
+        end = (time.monotonic() // seconds + 2) * seconds
+        self._is_shared = False
+        while self._may_widen and self._mask.is_ours and (left := end - time.monotonic()) > 0:
+            self._mask.widen(self)
+            self._set_gloos_policy()
+            time.sleep(min(left, _LONGEST_PAUSE))
+        self._mask.narrow([self])
+
+    def _set_gloos_policy(self) -> None:
+        mask = self._mask
+        with mask.lock:
+            if not mask.is_dropped:
+                self._gloo.set_policy(is_batch=len(mask.cpus) == 1 and mask.is_ours and not self._is_shared)
