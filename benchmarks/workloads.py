@@ -116,7 +116,7 @@ GPU = {
     "ResNet-50, batch 256": on_gpu(resnet50, lambda: by_workers((3, 224, 224), 256, 8), 16),
     "small transformer": on_gpu(lambda: transformer(512, 12), lambda: by_workers((128, 512), 8, 4), 40),
     "large transformer": on_gpu(lambda: transformer(1024, 12), lambda: by_workers((512, 1024), 32, 4), 16),
-    "embeddings": on_gpu(lambda: Lookups(1 << 26, 4, 8192), lambda: in_memory(1, 1024), 100, warm_up=80),
+    "embeddings": on_gpu(lambda: Lookups(1 << 26, 4, 8192), lambda: in_memory(1, 1024), 100),
     "loader-bound": on_gpu(lambda: mlp(224), lambda: by_workers((3, 224, 224), 32, 8, effort=100), 64),
 }
 CPU = with_defaults(CPU, "small MLP", "large MLP")

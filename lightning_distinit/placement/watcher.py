@@ -50,13 +50,13 @@ class LoadWatcher:
         pause, stay = _SHORTEST_PAUSE, _SHORTEST_STAY
         while self._mask.is_ours:
             load, was_shared = self._measure(pause), self._is_shared
+            self._is_shared = load.others >= _MOST_FOR_OTHERS
             if self._may_widen and waits_for_neighbour(load):
                 self._stay_wide(stay)
                 pause, stay = _SHORTEST_PAUSE, min(2 * stay, _LONGEST_STAY)
                 continue
             if pause == _LONGEST_PAUSE:
                 stay = _SHORTEST_STAY
-            self._is_shared = load.others >= _MOST_FOR_OTHERS
             self._set_gloos_policy()
             pause = min(2 * pause, _LONGEST_PAUSE) if self._is_shared == was_shared else _SHORTEST_PAUSE
         self._set_gloos_policy()
@@ -77,7 +77,6 @@ class LoadWatcher:
         Otherwise a rank that has gone back could take one that is still wide for a neighbour.
         """
         end = (time.monotonic() // seconds + 2) * seconds
-        self._is_shared = False
         while self._may_widen and self._mask.is_ours and (left := end - time.monotonic()) > 0:
             self._mask.widen(self)
             self._set_gloos_policy()

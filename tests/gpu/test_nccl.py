@@ -5,19 +5,22 @@ import ctypes
 import json
 import os
 import time
+from datetime import timedelta
 from pathlib import Path
 
 import pytest
 import torch
 import torch.distributed as dist
 from lightning.pytorch import Callback, seed_everything
+from lightning.pytorch.callbacks import ModelCheckpoint, TQDMProgressBar
+from torch.utils.data import DataLoader
 
 from tests.ending.job import nccl_on_one_gpu
 from tests.support import internals
 from tests.support.forked import slurm_ranks
 from tests.support.jobs import assert_one_job, records_in, train_command
 from tests.support.l2 import shorten_the_trial
-from tests.support.model import Witness, fit, loader, make_trainer
+from tests.support.model import Witness, fit, make_trainer
 from tests.support.processes import run, run_together
 from tests.support.scripts import python
 
@@ -186,12 +189,18 @@ def test_auto_tries_every_size_settles_and_changes_no_result():
 def fit_with_syncs_forbidden():
     class Quiet(Witness):
         def training_step(self, batch, index):
-            torch.cuda.set_sync_debug_mode("error" if 3 <= self.global_step < 5 else "default")
-            loss = self.layer(batch.float().unsqueeze(1)).square().mean()
-            self.log("loss", loss, batch_size=2)
+            torch.cuda.set_sync_debug_mode("error" if 20 <= self.global_step < 25 else "default")
+            loss = self.layer(batch.unsqueeze(1)).square().mean()
+            self.log("loss", loss, prog_bar=True, batch_size=1)
+            self.log("number", 0.1, batch_size=1)
             return loss
 
-    make_trainer(accelerator="cuda").fit(Quiet(), loader(pin_memory=True))
+    # The clocks are compared at doubling intervals, and not in the steps that are checked.
+    for bars in ([], [TQDMProgressBar()]):
+        timed = ModelCheckpoint(train_time_interval=timedelta(hours=1))
+        shown = {"enable_progress_bar": True, "enable_checkpointing": True, "callbacks": [timed, *bars]}
+        trainer = make_trainer(accelerator="cuda", max_time={"hours": 1}, **shown)
+        trainer.fit(Quiet(), DataLoader(torch.arange(80) / 80, pin_memory=True))
 
 
 def test_a_step_never_waits_for_the_gpu():

@@ -15,6 +15,8 @@ from lightning_distinit.placement.load import Counters, Descendants, Load, read_
 from lightning_distinit.placement.watcher import waits_for_neighbour
 from tests.placement.test_binding import binding, masks, start_thread, take
 from tests.support import internals
+from tests.support.gloo import gloo_policies
+from tests.support.requirements import needs_named_gloo_threads
 
 CROWDED = {"others": 0.5, "waiting": 0.5}
 SPIN = "import time\nend = time.monotonic() + 60\nwhile time.monotonic() < end: pass"
@@ -127,6 +129,23 @@ def widen_with_a_worker(a, b, both):
 
 def test_workers_move_with_their_rank_but_a_thread_that_has_moved_itself_stays(run):
     run(widen_with_a_worker)
+
+
+def leave_and_return_with_a_group(a, b, both):
+    import torch.distributed as dist
+
+    take("exclusive", 0)
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    report = watch()
+    for load, policy in [(CROWDED, os.SCHED_OTHER), ({}, os.SCHED_BATCH)]:
+        report(load)
+        assert gloo_policies()[-1] == policy
+    dist.destroy_process_group()
+
+
+@needs_named_gloo_threads
+def test_gloos_thread_has_the_usual_policy_until_the_neighbour_is_known_to_have_gone(run):
+    run(leave_and_return_with_a_group)
 
 
 def keep_a_list(a, b, both):

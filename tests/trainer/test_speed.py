@@ -3,7 +3,6 @@
 import os
 import subprocess
 import time
-from pathlib import Path
 
 import pytest
 from lightning.pytorch import Callback
@@ -11,6 +10,7 @@ from lightning.pytorch import Callback
 from tests.support import internals
 from tests.support.actions import spin
 from tests.support.forked import bare_ranks, succeed, values
+from tests.support.gloo import gloo_policies
 from tests.support.model import Witness, fit, loader, make_trainer
 from tests.support.requirements import needs_named_gloo_threads, needs_sigterm_broadcast
 from tests.support.scripts import python
@@ -50,12 +50,6 @@ def fit_twice_with_workers(count):
 def test_more_workers_than_cpus_get_one_warning(extra, warnings):
     (outcome,) = succeed(fit_twice_with_workers, [{}], len(os.sched_getaffinity(0)) + extra)
     assert outcome.output.count("oversubscribes this rank's") == warnings
-
-
-def gloo_policies():
-    tasks = Path("/proc/self/task").iterdir()
-    polling = [int(task.name) for task in tasks if (task / "comm").read_text() == "gloo_tcp_loop\n"]
-    return [os.sched_getscheduler(thread) for thread in (os.getpid(), *polling)]
 
 
 def fit_as_if_alone(strategy):
