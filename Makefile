@@ -8,7 +8,8 @@ NUMA_PACKAGES := qemu-system-x86 busybox-static cpio
 PLATFORMS ?= .venv-platforms
 OLDEST ?= .venv-oldest
 OLDEST_TESTS := tests/frontends tests/parallel tests/release tests/ending/test_preemption.py tests/resume \
-	tests/trainer/test_sizes.py tests/trainer/test_speed.py tests/trainer/test_teardown.py
+	tests/trainer/test_sizes.py tests/trainer/test_speed.py tests/trainer/test_teardown.py \
+	tests/trainer/test_gpu_waits.py tests/trainer/test_progress_lines.py tests/trainer/test_timers.py
 
 # $(call debian,PACKAGES) installs them unless all are there.
 debian = test "$$(dpkg-query -W -f '$${db:Status-Status}\n' $(1) 2>/dev/null | grep -cx installed)" = $(words $(1)) \

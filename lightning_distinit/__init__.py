@@ -31,7 +31,7 @@ if TYPE_CHECKING:
     from lightning_distinit.parallel.world import get_rank, get_world_size, is_distributed, is_main, main_only
     from lightning_distinit.placement.device import Device
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "AffinityDDPStrategy",
     "AffinityFSDPStrategy",

@@ -86,12 +86,13 @@ def test_the_rules_hold_for_1024_cpus_and_16_gpus(load):
 @pytest.mark.parametrize(
     ("rule", "first", "second", "memory"),
     [
-        (1, "0-5,9", "6-7", 1),
-        (2, "0-4", "4-7", 1),
-        (3, "0-2,4,8", "3,5-7", 1),
-        (4, "0,4", "1-3,5-7", 1),
-        (5, "4-5", "6-7", 1),
-        (6, "0-1,4-5", "2-3,6-7", 4),
+        (1, "0-5,9", "6-7", [0, 1]),
+        (2, "0-4", "4-7", [0, 1]),
+        (3, "0-2,4,8", "3,5-7", [0, 1]),
+        (4, "0,4", "1-3,5-7", [0, 1]),
+        (5, "4-5", "6-7", [1]),
+        (6, "0-1,4-5", "2-3,6-7", [1]),
+        (6, "0-1,4-5", "2-3,6-7", [0, 1, 4]),
     ],
 )
 def test_the_checker_sees_each_rule_broken(rule, first, second, memory):
@@ -103,8 +104,8 @@ def test_the_checker_sees_each_rule_broken(rule, first, second, memory):
     def check(*bindings):
         return broken_rules(document, [0, 1], all_cpus(document) - {9}, bindings)
 
-    assert check((cpu_set("0-1,4-5"), [1]), (cpu_set("2-3,6-7"), [1])) == []
-    assert rule in check((cpu_set(first), [memory]), (cpu_set(second), [1]))
+    assert check((cpu_set("0-1,4-5"), [0, 1]), (cpu_set("2-3,6-7"), [0, 1])) == []
+    assert rule in check((cpu_set(first), memory), (cpu_set(second), [0, 1]))
 
 
 def test_ranks_that_the_launcher_bound_stay_inside_and_share_only_when_they_must(load):
