@@ -119,8 +119,8 @@ class Session:
             self.monitor.exit_reporter.register()  # Or the monitor would never learn our status.
 
     @contextmanager
-    def on_allowed_cpus(self) -> Iterator[None]:
-        """Surrounds work that this rank does while the others wait, such as preparing data."""
+    def on_all_cpus(self) -> Iterator[None]:
+        """Surrounds work that only this rank of the machine does, while the others wait."""
         with self.binding.widened() as size, self.threads.enlarged(size):
             yield
 
@@ -200,6 +200,11 @@ def _restore_variable(name: str, ours: str, before: str | None) -> None:
         os.environ.update({} if before is None else {name: before})
 
 
+def _before_fork() -> None:
+    _session.binding.before_fork()
+    _session.signals.block_for_fork()
+
+
 def _after_fork_in_parent() -> None:
     _session.signals.unblock_after_fork()
     if _session.monitor:
@@ -218,7 +223,7 @@ def _after_fork_in_child() -> None:
 _session = Session()
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(
-        before=lambda: _session.signals.block_for_fork(),
+        before=_before_fork,
         after_in_parent=_after_fork_in_parent,
         after_in_child=_after_fork_in_child,
     )

@@ -146,7 +146,8 @@ def adopt_group(session: Session, timeout: timedelta | None) -> None:
     if dist.group.WORLD is not None and session.device.type != "cpu":
         session.group_devices[dist.group.WORLD] = session.device
     session.binding.watch_load()
-    data_preparation.surround_first_ranks(session.undo, session.on_allowed_cpus, session.is_first)
+    # Every rank runs such a block, and must get the same bits there, so no thread count changes.
+    data_preparation.surround_first_blocks(session.undo, session.binding.widened, session.is_first)
     if session.monitor:
         session.monitor.hook_uncaught_exceptions()  # init_process_group has put a hook of its own on top.
 
@@ -190,7 +191,9 @@ def _bind_rank(
         RankResources(rank, pci, parse_ranges(cpus, "CPUs")) for rank, pci, cpus in assignment.neighbours
     ]
     try:
-        placed = session.binding.bind(options.affinity, ranks, assignment.own_index, config.launch.launcher)
+        placed = session.binding.bind(
+            options.affinity, ranks, assignment.own_index, config.launch.launcher, config.children
+        )
     except ValueError as error:
         return RankReport(host, str(device), "", 0, error=str(error))
     if size := config.users_threads or placed.threads:
@@ -201,6 +204,8 @@ def _bind_rank(
         torch.cuda.set_device(device)
         if options.l2_fetch_granularity and torch.version.hip is None:
             torch.cuda.synchronize(device)  # In older torch, set_device(0) makes no context.
+            with suppress(OSError):  # The next call fails too, and says so.
+                session.drivers_l2_sizes.setdefault(device, l2.granularity())
             granularity, notice = l2.apply(options.l2_fetch_granularity)
             notices += [notice] if notice else []
     cpus, threads = format_ranges(placed.cpus), torch.get_num_threads()

@@ -3,8 +3,8 @@
 import json
 import logging
 import statistics
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import asdict
 from typing import Any
 
@@ -26,21 +26,22 @@ class TrainerL2:
         self._session, self._device, self._rank = session, device, rank
         self._step, self._prefix = -1, "distinit/l2"
         self._trial: Trial | None = None
-        with self._giving_up_on_error():
-            self._prefix += f"/{_store().add(f'{self._prefix}/fits/{rank}', 1)}"
-            size = l2.granularity()
-            default = session.drivers_l2_sizes.setdefault(device, size)
-            if size != default:  # An earlier fit has chosen it, perhaps for another model.
-                self._set_size(default)
-            self._trial = Trial(default, self._set_size, self._record_event, self._agree)
+        self._try(self._begin)
+
+    def _begin(self) -> None:
+        self._prefix += f"/{_store().add(f'{self._prefix}/fits/{self._rank}', 1)}"
+        size = l2.granularity()
+        default = self._session.drivers_l2_sizes.setdefault(self._device, size)
+        if size != default:  # An earlier fit has chosen it, perhaps for another model.
+            self._set_size(default)
+        self._trial = Trial(default, self._set_size, self._record_event, self._agree)
 
     def before_step(self) -> None:
         self._step += 1
         if (trial := self._trial) is None or self._step < trial.plan.start:
             return
-        with self._giving_up_on_error():
-            if not torch.cuda.is_current_stream_capturing():  # Any call could spoil the user's CUDA graph.
-                trial.before_step(self._step)
+        # During a capture, any call could spoil the user's CUDA graph.
+        self._try(lambda: None if torch.cuda.is_current_stream_capturing() else trial.before_step(self._step))
         if self._trial and not trial.plan.sizes:
             self._trial = None
             if (choice := trial.plan.choice) and self._rank == 0:
@@ -54,8 +55,7 @@ class TrainerL2:
     def pause(self) -> None:
         """Call before an evaluation, and when the fit ends or raises."""
         if self._trial and self._step >= self._trial.plan.start:
-            with self._giving_up_on_error():
-                self._trial.pause()
+            self._try(self._trial.pause)
 
     def _set_size(self, size: int) -> None:
         if (actual := l2.granularity(size)) != size:
@@ -72,12 +72,11 @@ class TrainerL2:
         own = GIVEN_UP if store.check([f"{self._prefix}/failed"]) else proposal
         return Plan(**json.loads(store.compare_set(f"{self._prefix}/{step}", "", json.dumps(asdict(own)))))
 
-    @contextmanager
-    def _giving_up_on_error(self) -> Iterator[None]:
-        """The block runs on this rank's GPU, whichever the user has made current."""
+    def _try(self, action: Callable[[], None]) -> None:
+        """Run it on this rank's GPU, whichever the user has made current. An error ends the trial."""
         try:
             with torch.cuda.device(self._device):
-                yield
+                action()
         except Exception as error:  # Tuning is not worth a job.
             trial, self._trial, is_first = self._trial, None, True
             with suppress(Exception):

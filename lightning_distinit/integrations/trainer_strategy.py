@@ -96,7 +96,7 @@ class AffinityMixin(StrategyMixin):
         if run := self._run:
             run.requeue.on_group_made()
             self._speed_up_steps(run)
-            data_preparation.surround_prepare_data(run.undo, run.trainer, session.current().on_allowed_cpus)
+            data_preparation.surround_prepare_data(run.undo, run.trainer, session.current().on_all_cpus)
             if self._own_seed:
                 run.undo.callback(setattr, self, "_seed", self._seed)
                 self._seed = TrainerSeed(run, self._own_seed, warns=bool(self._options.consistency_checks))

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from lightning_distinit.placement import memory, openmp
 from lightning_distinit.placement.advice import advise
 from lightning_distinit.placement.affinity import Affinity, check_affinity
-from lightning_distinit.placement.cpus import current_cpus, move_threads
+from lightning_distinit.placement.cpus import current_cpus, move_threads, reachable
 from lightning_distinit.placement.discovery import discover
 from lightning_distinit.placement.gloo import GlooScheduling
 from lightning_distinit.placement.machine import Machine
@@ -43,10 +43,10 @@ class ProcessBinding:
         self._watcher: LoadWatcher | None = None
         self._memory = memory.MemoryPolicy()
         self._gloo = GlooScheduling()
-        self._blocks = 0
-        """How many ``widened`` blocks are in progress."""
-        self._threads_for_all: int | None = None
-        """The size of a thread pool on all allowed CPUs. None if the rank must keep to its own."""
+        self._of_all_ranks = frozenset[int]()
+        """The CPUs that any rank on this machine may use. Empty if the user has chosen this rank's."""
+        self._threads_for_all = 1
+        self._for_child = frozenset[int]()
 
     @property
     def is_bound(self) -> bool:
@@ -67,9 +67,16 @@ class ProcessBinding:
         return self._mask.for_workers if self._mask and self.is_bound else frozenset()
 
     def bind(
-        self, affinity: Affinity, ranks: Sequence[RankResources], index: int, launcher: str
+        self,
+        affinity: Affinity,
+        ranks: Sequence[RankResources],
+        index: int,
+        launcher: str,
+        child_ranks: Sequence[int] = (),
     ) -> Placement:
         """Bind this process, which is ``ranks[index]``. Every rank of the machine passes the same ranks.
+
+        ``child_ranks`` has the process ids of those that it has started.
 
         Only a wrong ``affinity`` raises. Any other trouble leaves the process where it is, with a notice.
         """
@@ -79,7 +86,7 @@ class ProcessBinding:
         if not isinstance(choice, str):
             explicit_cpus(ranks, choice)
         try:
-            return self._bind(choice, ranks, index, launcher)
+            return self._bind(choice, ranks, index, launcher, child_ranks)
         except Exception as error:
             notice = (
                 f"Could not bind ranks to their cores ({type(error).__name__}: {error}), so they stay where "
@@ -94,24 +101,24 @@ class ProcessBinding:
 
     @contextmanager
     def widened(self) -> Iterator[int | None]:
-        """Run a block on all allowed CPUs, without our memory policy. Yields the thread count for those.
+        """Run a block on the CPUs of all the machine's ranks, and yield the thread count for those.
 
         It yields None, and changes nothing, if the rank isn't bound or its CPUs are the user's choice.
         """
         mask, reason = self._mask, object()
-        if not (mask and self.is_bound and self._threads_for_all):
+        if not (mask and self.is_bound and self._of_all_ranks > mask.cpus):
             yield None
             return
         preferred = self._memory.nodes
         try:
-            self._blocks += 1
-            mask.widen(reason)
+            with mask.lock:
+                cpus = reachable(self._of_all_ranks) or mask.cpus
+                mask.widen(reason, cpus)
             with suppress(OSError):
                 self._memory.reset()
-            yield self._threads_for_all
+            yield min(self._threads_for_all, len(cpus))
         finally:
-            self._blocks -= 1
-            mask.narrow([reason])
+            mask.narrow(reason)
             if preferred and mask is self._mask:
                 with suppress(OSError):
                     self._memory.prefer(preferred)
@@ -129,14 +136,18 @@ class ProcessBinding:
         with suppress(OSError):
             self._memory.reset()
 
+    def before_fork(self) -> None:
+        """The child can't tell whether it is bound, because LLVM's OpenMP resets its mask before we run."""
+        mask = self._mask
+        self._for_child = mask.for_workers | mask.applied if mask and self.is_bound else frozenset()
+
     def after_fork(self) -> None:
         """Give a forked child the workers' CPUs. That reaches workers of loaders that no hook shows us."""
         if self._mask:
             self._mask.after_fork()
         with suppress(OSError):
-            if self._mask and not self._blocks and (cpus := self.worker_cpus()):
-                self._mask.reasons.clear()
-                os.sched_setaffinity(0, cpus)
+            if self._for_child:
+                os.sched_setaffinity(0, self._for_child)
 
     def _drop_mask(self) -> None:
         if self._mask:
@@ -145,7 +156,12 @@ class ProcessBinding:
         self._mask = self._watcher = None
 
     def _bind(
-        self, choice: str | Sequence[Sequence[int]], ranks: Sequence[RankResources], index: int, launcher: str
+        self,
+        choice: str | Sequence[Sequence[int]],
+        ranks: Sequence[RankResources],
+        index: int,
+        launcher: str,
+        child_ranks: Sequence[int],
     ) -> Placement:
         allowed = frozenset().union(*(rank.allowed for rank in ranks))
         machine = discover(allowed, {rank.gpu for rank in ranks if rank.gpu})
@@ -171,12 +187,12 @@ class ProcessBinding:
             self._watcher = LoadWatcher(self._mask, self._gloo)
         mask = self._mask
         mask.for_workers = loader_cpus(machine, bindings, index, ranks[index].allowed)
-        can_widen = isinstance(choice, str) and mask.cpus != mask.allowed
-        mask.is_exclusive = can_widen and choice == "exclusive"
-        if not mask.is_exclusive:
-            mask.narrow([self._watcher])
-        everything = [CpuBinding(ranks[index].allowed, ())]
-        self._threads_for_all = thread_count(machine, everything, 0, quota) if can_widen else None
+        mask.descendants.other_ranks = {*mask.descendants.other_ranks, *child_ranks}
+        self._watcher.may_widen = choice == "exclusive" and mask.cpus != mask.allowed
+        if not self._watcher.may_widen:
+            mask.narrow(self._watcher)
+        self._of_all_ranks = allowed if isinstance(choice, str) else frozenset()
+        self._threads_for_all = thread_count(machine, [CpuBinding(allowed, ())], 0, quota)
         numa, trouble = self._prefer_memory(machine, own)
         return Placement(mask.cpus, numa, threads, (*notices, *trouble))
 

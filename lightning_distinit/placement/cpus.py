@@ -1,7 +1,8 @@
 """The CPU masks of this process's threads."""
 
+import inspect
 import os
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import suppress
 from pathlib import Path
 
@@ -11,13 +12,24 @@ _SWEEPS = 8
 
 def current_cpus() -> frozenset[int]:
     """The CPUs that this thread may run on now. Empty off Linux."""
-    return frozenset(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else frozenset()
+    return cpus_of(0) if hasattr(os, "sched_getaffinity") else frozenset()
 
 
 def cpus_of(thread: int) -> frozenset[int]:
-    """The CPUs of any thread or process. Empty if it has ended."""
+    """The real CPUs of any thread or process, even while ``os`` is patched. Empty if it has ended."""
     with suppress(OSError):
-        return frozenset(os.sched_getaffinity(thread))
+        return frozenset(inspect.unwrap(os.sched_getaffinity)(thread))
+    return frozenset()
+
+
+def reachable(cpus: frozenset[int]) -> frozenset[int]:
+    """Those of ``cpus`` that this process's cpuset has. Empty if there is none."""
+    before = current_cpus()
+    with suppress(OSError):
+        os.sched_setaffinity(0, cpus)
+        granted = current_cpus()
+        os.sched_setaffinity(0, before)
+        return granted
     return frozenset()
 
 
@@ -29,11 +41,11 @@ def move_threads(cpus: frozenset[int]) -> None:
             os.sched_setaffinity(thread, cpus)
 
 
-def swap_masks(pid: int, old: frozenset[int], new: frozenset[int]) -> None:
-    """Move those of a process's threads that are on ``old``. Any other has a mask of someone's choosing."""
+def swap_masks(pid: int, old: Collection[frozenset[int]], new: frozenset[int]) -> None:
+    """Move those of a process's threads that have one of the ``old`` masks."""
     for thread in _sweep(pid):
         with suppress(OSError):
-            if cpus_of(thread) == old:
+            if cpus_of(thread) in old:
                 os.sched_setaffinity(thread, new)
 
 

@@ -3,6 +3,7 @@
 import os
 import time
 from collections import defaultdict
+from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import dataclass
 
@@ -41,6 +42,8 @@ class Descendants:
     """Finds this process's descendants. Not every kernel lists them, so it reads each process once."""
 
     def __init__(self) -> None:
+        self.other_ranks: Collection[int] = ()
+        """Children that are ranks themselves. They and their own descendants are left out."""
         self._parents: dict[int, int] = {}
 
     def find(self) -> list[int]:
@@ -50,21 +53,27 @@ class Descendants:
             self._parents = {pid: known[pid] if pid in known else _parent(pid) for pid in pids}
         children = defaultdict(list)
         for pid, parent in self._parents.items():
-            children[parent].append(pid)
+            if pid not in self.other_ranks:
+                children[parent].append(pid)
         found = children.pop(os.getpid(), [])
         for pid in found:
             found += children.pop(pid, [])
         return found
 
 
-def read_counters(cpus: frozenset[int], descendants: list[int]) -> Counters:
-    """All the time of a descendant that may run on ``cpus`` counts as spent there."""
-    near = [pid for pid in descendants if not cpus.isdisjoint(cpus_of(pid))]
-    ticks = os.sysconf("SC_CLK_TCK")
-    # The last two fields hold the time of the children that a process has waited for.
-    children = {pid: sum(map(int, _status(pid)[11:15])) / ticks for pid in near}
-    children[os.getpid()] = sum(os.times()[2:4])
-    waiting = {task: _waited(task) for task in (*threads(), *near)}
+def read_counters(cpus: frozenset[int], descendants: Descendants | None) -> Counters:
+    """Without ``descendants``, it reads only the cheap counters, which give ``Load.others``.
+
+    All the time of a descendant that may run on ``cpus`` counts as spent there.
+    """
+    children, waiting = {}, {}
+    if descendants:
+        near = [pid for pid in descendants.find() if not cpus.isdisjoint(cpus_of(pid))]
+        ticks = os.sysconf("SC_CLK_TCK")
+        # The last two fields hold the time of the children that a process has waited for.
+        children = {pid: sum(map(int, _status(pid)[11:15])) / ticks for pid in near}
+        children[os.getpid()] = sum(os.times()[2:4])
+        waiting = {task: _waited(task) for task in (*threads(), *near)}
     return Counters(time.monotonic(), time.process_time() + _unworked(cpus), children, waiting, len(cpus))
 
 

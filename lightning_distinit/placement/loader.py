@@ -10,7 +10,7 @@ from importlib import import_module
 
 from torch.utils.data import DataLoader
 
-from lightning_distinit.placement.cpus import move_threads
+from lightning_distinit.placement.cpus import cpus_of, move_threads
 
 
 @dataclass(frozen=True)
@@ -18,12 +18,13 @@ class _WorkerStart:
     """A ``worker_init_fn`` that binds the worker, and then calls the one that it replaced."""
 
     cpus: frozenset[int]
+    rank_pid: int
     original: Callable[[int], None] | None
     seed: Callable[[int], None] | None
 
     def __call__(self, worker_id: int) -> None:
         with suppress(OSError):  # The worker still has the mask that it inherited.
-            move_threads(self.cpus)
+            move_threads(self.cpus | cpus_of(self.rank_pid))  # The rank's mask may be wide for now.
         if start := self.original or self.seed:  # Last, so that a user who binds workers wins.
             start(worker_id)
 
@@ -35,7 +36,8 @@ def bind_workers(loader: object, cpus: frozenset[int]) -> None:
     start = loader.worker_init_fn
     original = start.original if isinstance(start, _WorkerStart) else start
     if cpus:
-        loader.worker_init_fn = _WorkerStart(cpus, original, None if original else _lightning_seeding())
+        seed = None if original else _lightning_seeding()
+        loader.worker_init_fn = _WorkerStart(cpus, os.getpid(), original, seed)
     elif start is not original:
         loader.worker_init_fn = original
 

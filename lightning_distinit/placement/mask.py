@@ -1,75 +1,78 @@
-"""A rank's CPU mask, which can be widened to its allowed CPUs for a while."""
+"""A rank's CPU mask, which can be widened for a while."""
 
 import os
 import threading
-from collections.abc import Iterable
 
 from lightning_distinit.placement.cpus import cpus_of, current_cpus, swap_masks
 from lightning_distinit.placement.load import Descendants
 
 
 class RankMask:
-    """The mask that the calling thread has now. It is wide for as long as there is any reason for that."""
+    """Starts as the calling thread's mask. It is wide for as long as there is any reason for that.
+
+    The rank's threads and descendants move together. One with a mask of somebody else's choosing stays.
+    """
 
     def __init__(self, allowed: frozenset[int]) -> None:
-        self.cpus, self.allowed = current_cpus(), allowed
-        self.for_workers = self.cpus
-        self.is_exclusive = False
-        """If not, a child with the same mask may be another rank, so children stay where they are."""
-        self.reasons: set[object] = set()
+        self.cpus = self.for_workers = self.applied = current_cpus()
+        self.allowed = allowed
+        self.descendants = Descendants()
+        self.is_dropped = False
         self.widenings = 0
         self.lock = threading.RLock()
         """Held while threads are moved, so that nobody takes that for the user's doing."""
         self._thread = threading.get_native_id()
-        self.is_dropped = False
-        self._descendants = Descendants()
-        self._widened: dict[int, frozenset[int]] = {}
-        """The descendants that we have moved, and from where."""
+        self._wider: dict[object, frozenset[int]] = {}
+        """For each reason, the CPUs that it adds."""
+        self._unbound: set[int] = set()
+        """The descendants that were not on our CPUs when the mask became wide."""
 
     def is_in_force(self, thread: int = 0) -> bool:
         """Whether a thread, by default the caller, is where we put it."""
         with self.lock:
-            return not self.is_dropped and cpus_of(thread) == (self.allowed if self.reasons else self.cpus)
+            return not self.is_dropped and cpus_of(thread) in (self.cpus, self.applied)
 
     @property
     def is_ours(self) -> bool:
-        """Whether the thread that was bound is still where we put it."""
+        """Whether the thread that was bound is where we put it."""
         return self.is_in_force(self._thread)
 
-    def descendants(self) -> list[int]:
-        with self.lock:
-            return self._descendants.find()
+    @property
+    def is_wide(self) -> bool:
+        return bool(self._wider)
 
-    def widen(self, reason: object) -> None:
-        """Move the rank and its workers. A second call also moves the workers that have started since."""
+    def without(self, reason: object) -> frozenset[int]:
+        return self.cpus.union(*(cpus for one, cpus in self._wider.copy().items() if one is not reason))
+
+    def widen(self, reason: object, cpus: frozenset[int]) -> None:
+        """A second call also moves the threads and workers that have gone to their usual CPUs since."""
         with self.lock:
             if not self.is_ours:
                 return
-            self.reasons.add(reason)
+            if not self.is_wide:
+                ours = (self.cpus, self.for_workers)
+                self._unbound = {pid for pid in self.descendants.find() if cpus_of(pid) not in ours}
+            self._wider[reason] = cpus
             self.widenings += 1
-            swap_masks(os.getpid(), self.cpus, self.allowed)
-            for pid in self.descendants() if self.is_exclusive else ():
-                if (cpus := cpus_of(pid)) in {self.cpus, self.for_workers} - {self.allowed}:
-                    self._widened[pid] = cpus
-                    swap_masks(pid, cpus, self.allowed)
+            self._move()
 
-    def narrow(self, reasons: Iterable[object]) -> None:
-        """Take back some reasons. If that leaves none, move back what was moved."""
+    def narrow(self, reason: object) -> None:
         with self.lock:
-            left = self.reasons.difference(reasons)
-            if self.reasons and not left:
-                if self.is_ours:
-                    swap_masks(os.getpid(), self.allowed, self.cpus)
-                for pid in self._widened.keys() & self.descendants():
-                    swap_masks(pid, self.allowed, self._widened[pid])
-                self._widened.clear()
-            self.reasons = left
+            if self._wider.pop(reason, None):
+                self._move()
 
     def drop(self) -> None:
         """From now on, this object moves nothing."""
         with self.lock:
-            self.narrow(self.reasons)
+            for reason in list(self._wider):
+                self.narrow(reason)
             self.is_dropped = True
 
     def after_fork(self) -> None:
-        self.lock, self._thread, self._widened = threading.RLock(), threading.get_native_id(), {}
+        self.lock, self._thread = threading.RLock(), threading.get_native_id()
+
+    def _move(self) -> None:
+        ours, self.applied = {self.cpus, self.applied}, self.without(None)
+        swap_masks(os.getpid(), ours, self.applied)
+        for pid in set(self.descendants.find()) - self._unbound:
+            swap_masks(pid, {*ours, self.for_workers}, self.applied | self.for_workers)

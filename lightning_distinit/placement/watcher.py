@@ -6,8 +6,9 @@ allowed CPUs while a neighbour makes it wait. The same measurement decides the p
 
 import threading
 import time
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 
+from lightning_distinit.compat import os_affinity
 from lightning_distinit.placement.gloo import GlooScheduling
 from lightning_distinit.placement.load import Load, read_counters
 from lightning_distinit.placement.mask import RankMask
@@ -17,6 +18,8 @@ _MOST_FOR_OTHERS, _MOST_WAITING = 0.25, 0.05
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.25, 2.0
 #: Seconds for which a rank stays wide before it tries its own CPUs again.
 _SHORTEST_STAY, _LONGEST_STAY = 4.0, 64.0
+#: On a crowded node, telling workers from neighbours takes a while. It may take this share of a CPU.
+_SHARE_FOR_SCANS = 0.001
 
 
 def waits_for_neighbour(load: Load) -> bool:
@@ -24,16 +27,18 @@ def waits_for_neighbour(load: Load) -> bool:
 
 
 class LoadWatcher:
-    """Its thread ends when the mask is no longer ours."""
+    """Its thread ends when the mask is dropped."""
 
     def __init__(self, mask: RankMask, gloo: GlooScheduling) -> None:
+        self.may_widen = False
+        """Only for ranks with cores of their own. Others would take each other for neighbours."""
         self._mask, self._gloo = mask, gloo
         self._is_shared = False
         self._thread: threading.Thread | None = None
 
     def update(self) -> None:
         """Call when a group has been made, because it may have brought a socket thread."""
-        if not (self._may_widen or len(self._mask.cpus) == 1):
+        if not (self.may_widen or len(self._mask.cpus) == 1):
             return
         self._set_gloos_policy()
         if not (self._thread and self._thread.is_alive()):
@@ -41,47 +46,53 @@ class LoadWatcher:
             with suppress(RuntimeError):  # The process may start no more threads.
                 self._thread.start()
 
-    @property
-    def _may_widen(self) -> bool:
-        """Ranks that share their CPUs would take each other for neighbours."""
-        return self._mask.is_exclusive
-
     def _run(self) -> None:
-        pause, stay = _SHORTEST_PAUSE, _SHORTEST_STAY
-        while self._mask.is_ours:
-            load, was_shared = self._measure(pause), self._is_shared
+        pause, stay, next_scan = _SHORTEST_PAUSE, _SHORTEST_STAY, 0.0
+        while not self._mask.is_dropped:
+            was_shared, began = self._is_shared, time.thread_time()
+            scans = self.may_widen and was_shared and time.monotonic() >= next_scan
+            load = self._measure(pause, scans)
             self._is_shared = load.others >= _MOST_FOR_OTHERS
-            if self._may_widen and waits_for_neighbour(load):
+            if self.may_widen and waits_for_neighbour(load):
                 self._stay_wide(stay)
                 pause, stay = _SHORTEST_PAUSE, min(2 * stay, _LONGEST_STAY)
                 continue
+            if scans:
+                next_scan = time.monotonic() + (time.thread_time() - began) / _SHARE_FOR_SCANS
             if pause == _LONGEST_PAUSE:
                 stay = _SHORTEST_STAY
             self._set_gloos_policy()
             pause = min(2 * pause, _LONGEST_PAUSE) if self._is_shared == was_shared else _SHORTEST_PAUSE
-        self._set_gloos_policy()
 
-    def _measure(self, seconds: float) -> Load:
-        """The counters don't say on which CPU a process ran, so a wide rank can't be measured."""
+    def _measure(self, seconds: float, scans: bool) -> Load:
+        """The counters don't say on which CPU a process ran, so only a rank on its own CPUs is measured."""
         mask = self._mask
-        widenings = mask.widenings
-        start, was_wide = read_counters(mask.cpus, mask.descendants()), bool(mask.reasons)
+        widenings, was_wide, descendants = mask.widenings, mask.is_wide, mask.descendants if scans else None
+        start = read_counters(mask.cpus, descendants)
         time.sleep(seconds)
-        if was_wide or mask.widenings != widenings:
+        if was_wide or mask.widenings != widenings or not mask.is_ours:
             return Load()
-        return read_counters(mask.cpus, mask.descendants()).since(start)
+        return read_counters(mask.cpus, descendants).since(start)
 
     def _stay_wide(self, seconds: float) -> None:
         """Until a multiple of ``seconds`` on the machine's clock, so that its ranks go back together.
 
         Otherwise a rank that has gone back could take one that is still wide for a neighbour.
         """
-        end = (time.monotonic() // seconds + 2) * seconds
-        while self._may_widen and self._mask.is_ours and (left := end - time.monotonic()) > 0:
-            self._mask.widen(self)
-            self._set_gloos_policy()
-            time.sleep(min(left, _LONGEST_PAUSE))
-        self._mask.narrow([self])
+        mask, end = self._mask, (time.monotonic() // seconds + 2) * seconds
+        with ExitStack() as undo:
+            os_affinity.correct_answers(
+                undo, lambda cpus: mask.without(self) if cpus == mask.applied else cpus
+            )
+            undo.callback(mask.narrow, self)
+            while self.may_widen and not mask.is_dropped and (left := end - time.monotonic()) > 0:
+                mask.widen(self, mask.allowed)
+                self._set_gloos_policy()
+                time.sleep(min(left, _LONGEST_PAUSE))
+            while not (
+                mask.is_ours or mask.is_dropped
+            ):  # Whoever has moved the rank may restore the wide mask.
+                time.sleep(_LONGEST_PAUSE)
 
     def _set_gloos_policy(self) -> None:
         mask = self._mask

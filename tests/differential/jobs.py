@@ -29,7 +29,6 @@ from torch import distributed
 
 from lightning_distinit import fabric as ours
 from tests.differential.project import Classifier, Data, TwoOptimizers
-from tests.support import internals
 from tests.support.forked import bare_ranks, slurm_ranks
 from tests.support.processes import free_port
 from tests.trainer.notebook import pretend_to_be_a_notebook
@@ -258,7 +257,6 @@ def devices_left_out(project):
 
 
 def cores(project):
-    internals.pretend_to_be_alone()
     allowed = os.sched_getaffinity(0)
     fit(project)
     return "all" if os.sched_getaffinity(0) == allowed else "a share"

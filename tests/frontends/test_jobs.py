@@ -7,15 +7,14 @@ import sys
 import pytest
 
 from tests.frontends.checks import KILL, TRAIN, assert_rank_1_is_named, assert_trained_as_one
-from tests.frontends.train import FRONT_ENDS, main_as_if_alone
+from tests.frontends.train import FRONT_ENDS
 from tests.support.processes import free_port, run
 from tests.support.requirements import needs_fully_shard_on_cpu, with_mark
-from tests.support.scripts import python
 
 
 @pytest.mark.parametrize("front_end", with_mark(FRONT_ENDS, "model_parallel", needs_fully_shard_on_cpu))
 def test_it_trains_as_one_job_on_its_own_cores_and_exits_quietly(start, tmp_path, front_end):
-    job = start(command=python(main_as_if_alone, front_end, tmp_path))
+    job = start(command=[TRAIN, front_end, tmp_path])
     assert job.finish() == [0, 0], job.output
     first, second = assert_trained_as_one(tmp_path, job.output)
     assert len(os.sched_getaffinity(0)) < 2 or not set(first["cpus"]) & set(second["cpus"])

@@ -149,12 +149,5 @@ def main(front_end, folder, action="", devices=None):
         ACTIONS[action]()
 
 
-def main_as_if_alone(*arguments):
-    from tests.support import internals  # Under MPI, this script can't import the tests.
-
-    internals.pretend_to_be_alone()
-    main(*arguments)
-
-
 if __name__ == "__main__":
     main(*sys.argv[1:])

@@ -2,6 +2,7 @@
 
 import multiprocessing
 import os
+import posix
 import subprocess
 import sys
 import threading
@@ -17,7 +18,8 @@ binding = session.current().binding
 
 
 def masks():
-    return {frozenset(os.sched_getaffinity(int(task.name))) for task in Path("/proc/self/task").iterdir()}
+    """The real ones, even while ``os`` is patched."""
+    return {frozenset(posix.sched_getaffinity(int(task.name))) for task in Path("/proc/self/task").iterdir()}
 
 
 def childs_mask():

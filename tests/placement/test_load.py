@@ -2,16 +2,21 @@
 
 import multiprocessing
 import os
+import posix
 import queue
 import subprocess
 import sys
+import threading
 import time
 from contextlib import contextmanager
 
 import psutil
 import pytest
+import torch.distributed as dist
+from torch.utils.data import DataLoader, Dataset
 
 from lightning_distinit.placement.load import Counters, Descendants, Load, read_counters
+from lightning_distinit.placement.loader import bind_workers
 from lightning_distinit.placement.watcher import waits_for_neighbour
 from tests.placement.test_binding import binding, masks, start_thread, take
 from tests.support import internals
@@ -48,7 +53,7 @@ def test_idle_time_is_read_for_the_right_cpu(two_cores):
         times = psutil.cpu_times(percpu=True)[two_cores[1]]
         return times.idle + times.iowait + times.steal + time.process_time()
 
-    assert by_psutil() - 0.1 < read_counters(frozenset(two_cores[1:]), []).not_others < by_psutil() + 0.1
+    assert by_psutil() - 0.1 < read_counters(frozenset(two_cores[1:]), None).not_others < by_psutil() + 0.1
 
 
 @contextmanager
@@ -74,10 +79,12 @@ def count_a_child(a, b, both):
     with started(SPIN) as child:
         until(lambda: psutil.Process(child).cpu_times().user > 0.1)
         assert descendants.find() == [child]
-        counters = read_counters(frozenset({a}), [child])
+        counters = read_counters(frozenset({a}), descendants)
         assert counters.children[child] >= 0.1 and counters.waiting[child] > 0
-        assert child not in read_counters(frozenset({b}), [child]).children
-    assert read_counters(frozenset({a}), descendants.find()).children[os.getpid()] >= 0.1
+        assert child not in read_counters(frozenset({b}), descendants).children
+        descendants.other_ranks = [child]
+        assert descendants.find() == []
+    assert read_counters(frozenset({a}), descendants).children[os.getpid()] >= 0.1
 
 
 def test_the_time_of_children_on_the_ranks_cpus_is_its_own_even_when_they_have_ended(run):
@@ -89,7 +96,7 @@ def meet_a_neighbour(a, b, both):
     own = take("exclusive", 0).cpus
     os.sched_setaffinity(int(os.environ["NEIGHBOUR"]), own)
     binding.watch_load()
-    until(lambda: masks() == {both})
+    until(lambda: masks() == {both} and os.sched_getaffinity(0) == own)
     internals.pretend_to_be_alone()
     until(lambda: masks() == {own})
 
@@ -131,9 +138,46 @@ def test_workers_move_with_their_rank_but_a_thread_that_has_moved_itself_stays(r
     run(widen_with_a_worker)
 
 
-def leave_and_return_with_a_group(a, b, both):
-    import torch.distributed as dist
+class WorkersCpus(Dataset):
+    def __len__(self):
+        return 1
 
+    def __getitem__(self, index):
+        return posix.sched_getaffinity(0)
+
+
+def live_beside_a_neighbour(a, b, both):
+    own = take("exclusive", 0).cpus
+    loader = DataLoader(WorkersCpus(), num_workers=1, collate_fn=list, multiprocessing_context="fork")
+    bind_workers(loader, binding.worker_cpus())
+    report = watch()
+    os.sched_setaffinity(0, both - own)  # As NCCL does for a moment.
+    report({})
+    os.sched_setaffinity(0, own)
+
+    end_stay = internals.hold_the_load_watcher()
+    reporting = threading.Thread(target=report, args=[CROWDED])
+    reporting.start()
+    until(lambda: masks() == {both})
+    assert os.sched_getaffinity(0) == os.sched_getaffinity(os.getpid()) == own
+    assert list(loader) == [[both]]
+    with started("import time; time.sleep(60)") as child:
+        with binding.widened():
+            assert os.sched_getaffinity(0) == both
+        os.sched_setaffinity(0, both - own)
+        end_stay()
+        time.sleep(0.3)
+        os.sched_setaffinity(0, both)
+        reporting.join()
+        assert masks() == {own} and os.sched_getaffinity(child) == own
+    assert os.sched_getaffinity is posix.sched_getaffinity and list(loader) == [[own]]
+
+
+def test_a_script_counts_the_same_cpus_beside_a_neighbour_and_all_go_back_afterwards(run):
+    run(live_beside_a_neighbour)
+
+
+def leave_and_return_with_a_group(a, b, both):
     take("exclusive", 0)
     dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
     report = watch()

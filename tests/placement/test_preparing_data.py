@@ -30,9 +30,11 @@ def resources_of_pools():
 
 
 WIDE, BOUND = ((2, 2), (2, 1), 2, 2), ((1, 1), (1, 1), 1, 1)
+WIDE_WITH_USUAL_THREADS = ((2, 1), (2, 1), 2, 2)
 
 
 def on_two_cores(function, cpus, *arguments):
+    internals.pretend_to_be_alone()
     os.sched_setaffinity(0, cpus)
     torch.set_num_threads(2)
     internals.note_thread_count_as_at_import()
@@ -65,16 +67,19 @@ def test_prepare_data_of_the_data_module_and_the_module(two_cores):
     assert seen == [[WIDE, WIDE, BOUND], [BOUND]]
 
 
-def test_a_thread_count_that_the_user_chose_stays(two_cores):
-    seen = values(go_first_with_one_thread, bare_ranks(2, OMP_NUM_THREADS=1), two_cores)
-    assert seen == [[(2, 1)], [(1, 1)]]
-
-
-def go_first_with_one_thread(cpus):
-    os.sched_setaffinity(0, cpus)
+def fit_on_one_core(cpus, affinity):
+    internals.pretend_to_be_alone()
+    os.sched_setaffinity(0, [cpus[int(os.environ["RANK"])]])
     torch.set_num_threads(1)
-    with blocks_of_fabric()[0]():
-        return [resources()]
+    return fit_with_preparation({"affinity": affinity})
+
+
+def test_a_rank_that_the_launcher_bound_gets_the_others_cpus_but_the_users_choices_stay(two_cores):
+    ranks = bare_ranks(2, OMP_NUM_THREADS=1)
+    assert values(fit_on_one_core, ranks, two_cores, "exclusive")[0] == [WIDE_WITH_USUAL_THREADS] * 2 + [
+        BOUND
+    ]
+    assert values(fit_on_one_core, ranks, two_cores, [[cpu] for cpu in two_cores])[0] == [BOUND] * 3
 
 
 def blocks_of_fabric():
@@ -120,9 +125,9 @@ def go_first(make_blocks):
         pytest.param(blocks_of_transformers, marks=pytest.mark.platforms),
     ],
 )
-def test_the_rank_that_goes_first(two_cores, make_blocks):
+def test_all_ranks_have_the_same_cpus_and_threads_where_one_goes_first(two_cores, make_blocks):
     seen = values(on_two_cores, bare_ranks(2), go_first, two_cores, make_blocks)
-    assert seen == [[WIDE, BOUND] * 2, [BOUND] * 4]
+    assert seen == [[WIDE_WITH_USUAL_THREADS, BOUND] * 2] * 2
 
 
 def raise_in_prepare_data():

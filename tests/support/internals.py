@@ -7,6 +7,7 @@ import importlib
 import os
 import time
 from contextlib import contextmanager, suppress
+from types import SimpleNamespace
 
 import psutil
 
@@ -108,7 +109,9 @@ def replace_load_measurement(measure):
     from lightning_distinit.placement import load, watcher
 
     real = _real.setdefault("measure", watcher.LoadWatcher._measure)
-    _replace(watcher.LoadWatcher, "_measure", (lambda _, s: load.Load(**measure(s))) if measure else real)
+    _replace(
+        watcher.LoadWatcher, "_measure", (lambda _, s, scans: load.Load(**measure(s))) if measure else real
+    )
 
 
 def pretend_to_be_alone():
@@ -121,6 +124,16 @@ def shorten_pauses_of_the_load_watcher():
 
     for name in ("_SHORTEST_PAUSE", "_LONGEST_PAUSE", "_SHORTEST_STAY", "_LONGEST_STAY"):
         _replace(watcher, name, 0.1)
+    _replace(watcher, "_SHARE_FOR_SCANS", 1)
+
+
+def hold_the_load_watcher():
+    """Its clock stands still, so that a wide rank stays wide, until the returned function is called."""
+    from lightning_distinit.placement import watcher
+
+    now = time.monotonic()
+    _replace(watcher, "time", SimpleNamespace(**vars(time) | {"monotonic": lambda: now}))
+    return lambda: _replace(watcher, "time", time)
 
 
 def note_thread_count_as_at_import():

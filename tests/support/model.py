@@ -11,10 +11,7 @@ from lightning.pytorch import LightningModule, Trainer
 from torch.utils.data import DataLoader
 
 import lightning_distinit
-from tests.support import internals
 from tests.support.jobs import SAMPLES
-
-internals.pretend_to_be_alone()
 
 VARIABLES = (
     "RANK",

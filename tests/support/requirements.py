@@ -26,6 +26,9 @@ needs_sigterm_broadcast = pytest.mark.skipif(
     _is_before("lightning", "2.5.2"),
     reason="Lightning broadcasts its SIGTERM flag before each step only since 2.5.2.",
 )
+needs_working_rich_bar = pytest.mark.skipif(
+    _is_before("lightning", "2.6"), reason="The Rich bar of Lightning 2.4 raises with today's rich."
+)
 needs_versions_of_stored_configs = pytest.mark.skipif(
     _is_before("torch", "2.13") or _is_before("lightning", "2.6.6"),
     reason="The stored configs name every argument of torch 2.13's DDP and of Lightning 2.6.6's Trainer.",

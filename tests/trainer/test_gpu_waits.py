@@ -19,6 +19,7 @@ from torch.utils.data import DataLoader
 from tests.support import gpu_waits
 from tests.support.forked import attempt, bare_ranks, succeed, values
 from tests.support.model import Witness, make_trainer
+from tests.support.requirements import needs_working_rich_bar
 
 STEPS = 40
 NUMBERS = [0.1, 3, True, np.float64(1 / 3), 1e300, -math.inf, 2**70]
@@ -70,7 +71,9 @@ def test_the_count_finds_each_of_stocks_waits():
     assert min(first) >= 2 * 2 + 1 + 2 * 2
 
 
-@pytest.mark.parametrize("bar", [None, TQDMProgressBar, RichProgressBar])
+@pytest.mark.parametrize(
+    "bar", [None, TQDMProgressBar, pytest.param(RichProgressBar, marks=needs_working_rich_bar)]
+)
 def test_logging_never_waits(bar):
     assert values(waits_by_step, bare_ranks(2), {}, bar) == [[0] * (STEPS - 3)] * 2
 
