@@ -2,13 +2,11 @@
 
 from lightning_fabric.plugins import TorchCheckpointIO
 from lightning_fabric.plugins.environments import SLURMEnvironment
-from pytorch_lightning.callbacks import TQDMProgressBar
 from pytorch_lightning.strategies import DDPStrategy, FSDPStrategy, ModelParallelStrategy
 
 from lightning_distinit import registry
 from lightning_distinit.integrations.checkpoint_io import AtomicWriteMixin
 from lightning_distinit.integrations.environment import EnvironmentMixin
-from lightning_distinit.integrations.progress_lines import ProgressLinesMixin
 from lightning_distinit.integrations.trainer_strategy import AffinityMixin
 
 __all__ = [
@@ -38,10 +36,6 @@ class AffinityModelParallelStrategy(AffinityMixin, ModelParallelStrategy):
 
 class _AtomicCheckpointIO(AtomicWriteMixin, TorchCheckpointIO):
     """Lightning's own writer, made atomic."""
-
-
-class _ProgressLines(ProgressLinesMixin, TQDMProgressBar):
-    """Lightning's own bar, for output that is no terminal."""
 
 
 registry.register_strategies()

@@ -2,10 +2,12 @@
 
 import time
 from collections.abc import Callable, Iterator
+from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
 from lightning_distinit.compat.lightning_hooks import inherits
+from lightning_distinit.compat.patching import patch_method
 
 HOOK = "on_train_batch_end"
 
@@ -21,6 +23,18 @@ def timed_callbacks(trainer: Any) -> Iterator[tuple[Any, Callable[[], float]]]:
             has_interval = getattr(one, "_train_time_interval", None) and hasattr(one, "_last_time_checked")
             if has_interval and not getattr(one, "_every_n_train_steps", None):
                 yield one, partial(_seconds_to_checkpoint, one)
+
+
+def before_validation(undo: ExitStack, trainer: Any, call: Callable[[], None]) -> None:
+    """On every rank, unlike ``on_validation_start``, which a rank without validation data skips."""
+    loop = trainer.fit_loop.epoch_loop.val_loop
+    original = loop.run
+
+    def run(*args: Any, **kwargs: Any) -> Any:
+        call()
+        return original(*args, **kwargs)
+
+    patch_method(undo, loop, "run", run)
 
 
 def _seconds_to_checkpoint(callback: Any) -> float:

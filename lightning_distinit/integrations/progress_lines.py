@@ -1,106 +1,138 @@
-"""Lightning's default progress bar, as a line every half minute, for output that is no terminal."""
+"""Lightning's default progress bar, as a line every half minute, for output that is no terminal.
+
+The bar stays the same object, because users' code may reach for it. Rich's draws nothing in a file until the
+run ends. tqdm's is made to draw nothing at all.
+"""
 
 import io
+import math
 import sys
 import time
+from collections.abc import Callable
 from contextlib import ExitStack, suppress
-from typing import TYPE_CHECKING, Any
+from dataclasses import dataclass
+from functools import partial
+from numbers import Number
+from typing import Any
 
 from lightning_distinit.compat import lightning_setup
+from lightning_distinit.compat.patching import patch_method
 from lightning_distinit.integrations import packages
 
-if TYPE_CHECKING:
-
-    class _Bar(Any):  # type: ignore[misc]
-        """Stands for the ``TQDMProgressBar`` of either of Lightning's packages."""
-
-else:
-    _Bar = object
-
 _SECONDS_BETWEEN_LINES = 30.0
-_FORMAT = "{desc}{n_fmt}/{total_fmt} [{elapsed}<{remaining}, {rate_fmt}{postfix}]"
+_FORMAT = "{desc}: {n_fmt}/{total_fmt} [{elapsed}<{remaining}, {rate_fmt}{postfix}]"
+
+#: Each loop's name in the hooks, its name in the bar's attributes, and the hook at its end.
+_LOOPS = (
+    ("train", "train", "on_train_epoch_end"),
+    ("validation", "val", "on_validation_end"),
+    ("test", "test", "on_test_end"),
+    ("predict", "predict", "on_predict_end"),
+)
 
 
-def replace_default_bar(undo: ExitStack, trainer: Any, bar: Any) -> None:
-    """``bar`` is the one that Lightning has added. It stays if the user has changed or replaced it since."""
+def are_wanted(trainer: Any, bar: Any) -> bool:
+    """``bar`` is the one that Lightning has added. The user may have changed or replaced it since."""
     package = packages.package_of(type(trainer))
     is_watched = lightning_setup.is_interactive(package.fabric) or (sys.stdout and sys.stdout.isatty())
     if is_watched or not trainer.is_global_zero or bar is None or bar is not trainer.progress_bar_callback:
-        return
+        return False
     is_lightnings = type(bar).__module__.startswith(f"{package.name}.")
-    if is_lightnings and bar.is_enabled and bar.refresh_rate == type(bar)().refresh_rate:
-        lines = package.ours("_ProgressLines")()
-        _swap(trainer, bar, lines)
-        undo.callback(_swap, trainer, lines, bar)
+    has_own_hooks = any(name.startswith(("on_", "init_")) for name in vars(bar))
+    return is_lightnings and not has_own_hooks and bar.refresh_rate == type(bar)().refresh_rate
 
 
-def _swap(trainer: Any, old: object, new: object) -> None:
-    trainer.callbacks[:] = [new if one is old else one for one in trainer.callbacks]
+def print_lines(undo: ExitStack, trainer: Any, bar: Any) -> None:
+    tqdm = packages.package_of(type(trainer)).load("callbacks.progress.tqdm_progress", "Tqdm")
+    printer, is_tqdm = _Printer(trainer, bar, tqdm), hasattr(bar, "init_train_tqdm")
+    for loop in ("sanity", *(names[0] for names in _LOOPS)):
+        patch_method(undo, bar, f"init_{loop}_tqdm", lambda: tqdm(disable=bar.is_disabled, file=_Nowhere()))
+    for loop, short, end in _LOOPS:
+        hook = f"on_{loop}_batch_end"
+        update = partial(_count, bar, f"{short}_progress_bar") if is_tqdm else getattr(bar, hook)
+        patch_method(undo, bar, hook, partial(_call_both, update, partial(printer.after_batch, loop, short)))
+        patch_method(undo, bar, end, partial(_call_both, getattr(bar, end), partial(printer.at_end, loop)))
 
 
-class ProgressLinesMixin(_Bar):
-    """Keeps tqdm's bars, which users' code may reach for, but they draw nothing and cost a step nothing."""
+def _call_both(first: Callable[..., None], second: Callable[..., None], *args: Any) -> None:
+    first(*args)
+    second(*args)
 
-    def __init__(self) -> None:
-        super().__init__()
+
+def _count(bar: Any, name: str, trainer: Any, module: Any, outputs: Any, batch: Any, *at: int) -> None:
+    """All of tqdm's hook that is needed. Drawing would cost each step some time."""
+    getattr(bar, name).n = at[0] + 1
+
+
+@dataclass
+class _Pass:
+    """One pass through a loader. It is timed from the end of its first batch, wherever it has resumed."""
+
+    label: str
+    total: float
+    first: int
+    began: float
+    done: int = 0
+
+
+class _Printer:
+    """Follows the passes, and prints one's line when that is due."""
+
+    def __init__(self, trainer: Any, bar: Any, tqdm: Any) -> None:
+        self._trainer, self._bar, self._tqdm = trainer, bar, tqdm
+        self._passes: dict[str, _Pass] = {}
         self._printed_at = time.monotonic()
 
-    def init_train_tqdm(self) -> Any:
-        tqdm = packages.package_of(type(self)).load("callbacks.progress.tqdm_progress", "Tqdm")
-        return tqdm(disable=self.is_disabled, file=_Nowhere(), bar_format=_FORMAT, smoothing=0)
+    def after_batch(self, loop: str, short: str, *args: Any) -> None:
+        index, loader, now = args[4], (*args, 0)[5], time.monotonic()
+        if not self._bar.is_enabled:
+            return
+        if index == 0 or loop not in self._passes:
+            self._passes[loop] = _Pass(*self._describe(loop, short, loader), index + 1, now)
+        self._passes[loop].done = index + 1
+        self._write(loop if now - self._printed_at >= _SECONDS_BETWEEN_LINES else None)
 
-    init_sanity_tqdm = init_validation_tqdm = init_test_tqdm = init_predict_tqdm = init_train_tqdm
+    def at_end(self, loop: str, *_: Any) -> None:
+        is_in_epochs_line = loop == "validation" and self._trainer.state.fn == "fit"
+        self._write(loop if loop in self._passes and not is_in_epochs_line else None)
+        self._passes.pop(loop, None)
 
-    def on_train_batch_end(self, trainer: Any, module: Any, outputs: Any, batch: Any, index: int) -> None:
-        if self._advance(self.train_progress_bar, index):
-            self.train_progress_bar.set_postfix(self.get_metrics(trainer, module))
-            self._print(self.train_progress_bar)
+    def _describe(self, loop: str, short: str, loader: int) -> tuple[str, float]:
+        trainer, bar = self._trainer, self._bar
+        if loop == "train":
+            return f"Epoch {trainer.current_epoch}", bar.total_train_batches
+        name = getattr(bar, "sanity_check_description" if trainer.sanity_checking else f"{loop}_description")
+        totals = trainer.num_sanity_val_batches if trainer.sanity_checking else None
+        totals = totals or getattr(trainer, f"num_{short}_batches")
+        return f"{name} DataLoader {loader}", totals[loader] if isinstance(totals, list) else totals
 
-    def on_train_epoch_end(self, trainer: Any, module: Any) -> None:
-        super().on_train_epoch_end(trainer, module)
-        self._print(self.train_progress_bar)
+    def _write(self, loop: str | None) -> None:
+        """It flushes even without a line, as tqdm's bar does, so that a kill loses none of the script's."""
+        line = self._line(loop) if loop and self._bar.is_enabled else ""
+        with suppress(OSError, ValueError):  # The pipe is broken or closed, or the disk is full.
+            print(line, end="\n" if line else "", flush=True)
 
-    def on_validation_batch_end(self, trainer: Any, module: Any, outputs: Any, batch: Any, *at: int) -> None:
-        if self._advance(self.val_progress_bar, at[0]):
-            self._print(self.val_progress_bar)
-
-    def on_validation_end(self, trainer: Any, module: Any) -> None:
-        if trainer.state.fn == "validate":  # In a fit, the epoch's line shows the result.
-            self._print(self.val_progress_bar)
-        super().on_validation_end(trainer, module)
-
-    def on_test_batch_end(self, trainer: Any, module: Any, outputs: Any, batch: Any, *at: int) -> None:
-        if self._advance(self.test_progress_bar, at[0]):
-            self._print(self.test_progress_bar)
-
-    def on_test_end(self, trainer: Any, module: Any) -> None:
-        self._print(self.test_progress_bar)
-        super().on_test_end(trainer, module)
-
-    def on_predict_batch_end(self, trainer: Any, module: Any, outputs: Any, batch: Any, *at: int) -> None:
-        if self._advance(self.predict_progress_bar, at[0]):
-            self._print(self.predict_progress_bar)
-
-    def on_predict_end(self, trainer: Any, module: Any) -> None:
-        self._print(self.predict_progress_bar)
-        super().on_predict_end(trainer, module)
-
-    def print(self, *args: Any, **kwargs: Any) -> None:
-        """For ``LightningModule.print``. tqdm's bar would drop what comes between two loops."""
-        print(*args, **kwargs)
-
-    def _advance(self, bar: Any, index: int) -> bool:
-        """Returns whether a line is due."""
-        bar.n = index + 1
-        return bool(self.is_enabled) and time.monotonic() - self._printed_at >= _SECONDS_BETWEEN_LINES
-
-    def _print(self, bar: Any) -> None:
+    def _line(self, loop: str) -> str:
+        one, trainer, tqdm = self._passes[loop], self._trainer, self._tqdm
+        metrics = self._bar.get_metrics(trainer, trainer.lightning_module) if loop == "train" else {}
+        shown = (
+            f"{name}={tqdm.format_num(x) if isinstance(x, Number) else x}" for name, x in metrics.items()
+        )
         self._printed_at = time.monotonic()
-        if self.is_enabled and not bar.disable:
-            with suppress(OSError, ValueError):  # The pipe is broken or closed, or the disk is full.
-                print(bar, flush=True)
+        line: str = tqdm.format_meter(
+            one.done,
+            one.total if math.isfinite(one.total) else None,
+            self._printed_at - one.began,
+            prefix=one.label,
+            bar_format=_FORMAT,
+            postfix=", ".join(shown),
+            initial=one.first,
+        )
+        return line
 
 
 class _Nowhere(io.TextIOBase):
+    """A file that keeps nothing."""
+
     def write(self, text: str) -> int:
         return len(text)

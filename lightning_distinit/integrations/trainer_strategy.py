@@ -106,9 +106,10 @@ class AffinityMixin(StrategyMixin):
 
     def _speed_up_steps(self, run: TrainerRun) -> None:
         bar, self._default_bar = self._default_bar, None
-        if self._options.configure_logging:
-            progress_lines.replace_default_bar(run.undo, run.trainer, bar)
-        lightning_bar_metrics.defer(run.undo, run.trainer)
+        wants_lines = self._options.configure_logging and progress_lines.are_wanted(run.trainer, bar)
+        lightning_bar_metrics.defer(run.undo, run.trainer, has_failed=lambda: run.error is not None)
+        if wants_lines:
+            progress_lines.print_lines(run.undo, run.trainer, bar)
         lightning_log_calls.speed_up(run.undo, packages.package_of(type(self)).name)
         trainer_timers.skip_early_checks(run.undo, run.trainer)
 

@@ -23,6 +23,7 @@ def skip_early_checks(undo: ExitStack, trainer: Any) -> None:
     for callback, seconds_left in lightning_timers.timed_callbacks(trainer):
         hook = _SpacedHook(getattr(callback, lightning_timers.HOOK), seconds_left)
         patch_method(undo, callback, lightning_timers.HOOK, hook)
+        lightning_timers.before_validation(undo, trainer, hook.stop_skipping)
 
 
 def steps_to_skip(seconds_left: float, steps: int, seconds: float) -> int:
@@ -36,27 +37,20 @@ class _SpacedHook:
 
     def __init__(self, hook: Callable[..., None], seconds_left: Callable[[], float]) -> None:
         self._hook, self._seconds_left = hook, seconds_left
-        self._steps = self._skips = 0
+        self._steps = self._skips = self._epoch = 0
         self._checked_at = -math.inf
+
+    def stop_skipping(self) -> None:
+        """A validation or an epoch's end may take any time, so a look must follow it."""
+        self._skips = 0
 
     def __call__(self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
         self._steps += 1
-        if self._steps <= self._skips:
+        if self._steps <= self._skips and trainer.current_epoch == self._epoch:
             return
-        now, left = time.monotonic(), self._seconds_left()
-        skips = min(
-            steps_to_skip(left, self._steps, now - self._checked_at), _steps_to_pause(trainer, batch_idx)
-        )
+        now, left, self._epoch = time.monotonic(), self._seconds_left(), trainer.current_epoch
+        skips = steps_to_skip(left, self._steps, now - self._checked_at)
         self._skips = trainer.strategy.broadcast(skips if left > 0 else _DUE)
         self._steps, self._checked_at = 0, now
         if self._skips == _DUE:
             self._hook(trainer, pl_module, outputs, batch, batch_idx)
-
-
-def _steps_to_pause(trainer: Any, index: int) -> float:
-    """Until the next validation or the epoch's end. Either may take any time, so a look must follow it."""
-    steps: float = trainer.num_training_batches - (index + 1)
-    if 0 < (period := trainer.val_check_batch or 0) < math.inf:
-        counted = index if trainer.check_val_every_n_epoch else trainer.fit_loop.epoch_loop.total_batch_idx
-        steps = min(steps, -(counted + 1) % period)
-    return max(steps, 0)

@@ -112,18 +112,52 @@ def test_the_values_are_stocks():
     assert {row["number"] for row in ours[0][1]} >= {"0.10000000149011612", "inf", "-inf"}
 
 
-def draw_a_bar():
+def draw_a_bar(refresh_rate):
     gpu_waits.pretend()
-    fit({}, [TQDMProgressBar()])
+    fit({}, [TQDMProgressBar(refresh_rate)])
     sys.stdout.flush()
 
 
-def test_lightnings_bar_shows_recent_values_and_ends_on_the_last():
-    output = succeed(draw_a_bar, bare_ranks(2))[0].output
-    shown = [(int(n), float(count)) for n, count in re.findall(r"(\d+)/40 [^\]]*count=([\d.]+)", output)]
-    assert {n for n, _ in shown} == set(range(1, STEPS + 1))
-    assert all(1 <= n - count <= 5 for n, count in shown)
-    assert shown[-1] == (STEPS, STEPS - 1)
+@pytest.mark.parametrize(("refresh_rate", "oldest"), [(1, 5), (10, 1)])
+def test_lightnings_bar_shows_recent_values_and_ends_on_the_last(refresh_rate, oldest):
+    output = succeed(draw_a_bar, bare_ranks(2), refresh_rate)[0].output
+    drawn = [(int(n), float(count)) for n, count in re.findall(r"(\d+)/40 [^\]]*count=([\d.]+)", output)]
+    shown = dict(drawn)  # tqdm draws a new count first, and then the new values.
+    assert set(shown) == set(range(refresh_rate, STEPS + 1, refresh_rate))
+    assert all(1 <= n - count <= oldest for n, count in shown.items())
+    assert shown[STEPS] == STEPS - 1
+
+
+class Scaling(Callback):
+    def on_train_epoch_end(self, trainer, module):
+        trainer.callback_metrics["count"].mul_(100)
+
+
+def scale_a_metric():
+    gpu_waits.pretend()
+    return fit({}, [Scaling()], enable_progress_bar=False).progress_bar_metrics["count"]
+
+
+def test_a_callback_that_changes_its_metric_in_place_leaves_the_bars_alone():
+    assert values(scale_a_metric, bare_ranks(2)) == [STEPS - 1] * 2
+
+
+class Failing(Callback):
+    def on_train_batch_start(self, trainer, *_):
+        if trainer.global_step == 5:
+            gpu_waits.WAITS.clear()
+            raise ZeroDivisionError
+
+
+def waits_after_a_failure():
+    gpu_waits.pretend()
+    with pytest.raises(ZeroDivisionError):
+        fit({"failure_guard": False}, [Failing()])
+    return gpu_waits.WAITS
+
+
+def test_a_failure_never_waits_for_a_gpu_that_may_be_stuck():
+    assert values(waits_after_a_failure, bare_ranks(2)) == [[], []]
 
 
 def log_a_vector(strategy):

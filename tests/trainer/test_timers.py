@@ -8,7 +8,7 @@ from types import SimpleNamespace
 
 import pytest
 from lightning.pytorch.callbacks import ModelCheckpoint, Timer, model_checkpoint, timer
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, IterableDataset
 
 from lightning_distinit.compat import lightning_timers
 from lightning_distinit.integrations import trainer_timers
@@ -29,6 +29,11 @@ class Clocked(Witness):
         self.now += 20
 
 
+class Unsized(IterableDataset):
+    def __iter__(self):
+        return iter(range(150))
+
+
 class OwnTimer(Timer):
     checks = 0
 
@@ -37,7 +42,7 @@ class OwnTimer(Timer):
         super()._check_time_remaining(trainer)
 
 
-def fit(strategy, arguments, kind=Timer):
+def fit(strategy, arguments, kind=Timer, data=range(300)):
     model = Clocked()
     for module in (model_checkpoint, timer, lightning_timers, trainer_timers):
         module.time = SimpleNamespace(monotonic=lambda: model.now, time=time.time)
@@ -47,23 +52,28 @@ def fit(strategy, arguments, kind=Timer):
     trainer = make_trainer(
         strategy, False, callbacks=[limit, saving], enable_checkpointing=True, **usual | arguments
     )
-    trainer.fit(model, DataLoader(range(300)), DataLoader(range(2)))
+    trainer.fit(model, DataLoader(data), DataLoader(range(2)))
     saved = sorted(path.name for path in Path().glob("*.ckpt"))
     return trainer.global_step, saved, getattr(limit, "checks", None)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "arguments",
     [
         {"val_check_interval": 70, "accumulate_grad_batches": 3},
-        pytest.param({}, marks=pytest.mark.slow),
-        pytest.param({"val_check_interval": 110, "check_val_every_n_epoch": None}, marks=pytest.mark.slow),
+        {"val_check_interval": 110, "check_val_every_n_epoch": None},
     ],
 )
 def test_a_job_saves_and_stops_at_stocks_steps(arguments):
     ours = values(fit, bare_ranks(2), {}, arguments)
     assert ours == values(fit, bare_ranks(2), "ddp", arguments)
     assert len(ours[0][1]) >= 3
+
+
+def test_a_validation_that_nobody_could_foresee_makes_nothing_late():
+    ours, stock = (values(fit, bare_ranks(2), strategy, {}, Timer, Unsized()) for strategy in ({}, "ddp"))
+    assert ours == stock
 
 
 def test_a_timer_that_does_more_is_still_called_at_every_step():
