@@ -4,6 +4,7 @@ A pinned rank can't move away from a neighbour, which is any process that isn't 
 allowed CPUs while a neighbour makes it wait. The same measurement decides the policy of gloo's socket thread.
 """
 
+import math
 import threading
 import time
 from contextlib import ExitStack, suppress
@@ -20,6 +21,8 @@ _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.25, 2.0
 _SHORTEST_STAY, _LONGEST_STAY = 4.0, 64.0
 #: On a crowded node, telling workers from neighbours takes a while. It may take this share of a CPU.
 _SHARE_FOR_SCANS = 0.001
+#: Seconds over which that share may be saved up, so that one scan in vain doesn't hold up the next.
+_LONGEST_SAVING = 60.0
 
 
 def waits_for_neighbour(load: Load) -> bool:
@@ -47,7 +50,7 @@ class LoadWatcher:
                 self._thread.start()
 
     def _run(self) -> None:
-        pause, stay, next_scan = _SHORTEST_PAUSE, _SHORTEST_STAY, 0.0
+        pause, stay, next_scan = _SHORTEST_PAUSE, _SHORTEST_STAY, -math.inf
         while not self._mask.is_dropped:
             was_shared, began = self._is_shared, time.thread_time()
             scans = self.may_widen and was_shared and time.monotonic() >= next_scan
@@ -58,7 +61,8 @@ class LoadWatcher:
                 pause, stay = _SHORTEST_PAUSE, min(2 * stay, _LONGEST_STAY)
                 continue
             if scans:
-                next_scan = time.monotonic() + (time.thread_time() - began) / _SHARE_FOR_SCANS
+                next_scan = max(next_scan, time.monotonic() - _LONGEST_SAVING)
+                next_scan += (time.thread_time() - began) / _SHARE_FOR_SCANS
             if pause == _LONGEST_PAUSE:
                 stay = _SHORTEST_STAY
             self._set_gloos_policy()

@@ -9,15 +9,18 @@ import sys
 import threading
 import time
 from contextlib import contextmanager
+from types import SimpleNamespace
+from unittest.mock import Mock
 
 import psutil
 import pytest
 import torch.distributed as dist
 from torch.utils.data import DataLoader, Dataset
 
+from lightning_distinit.placement import watcher
 from lightning_distinit.placement.load import Counters, Descendants, Load, read_counters
 from lightning_distinit.placement.loader import bind_workers
-from lightning_distinit.placement.watcher import waits_for_neighbour
+from lightning_distinit.placement.mask import RankMask
 from tests.placement.test_binding import binding, masks, start_thread, take
 from tests.support import internals
 from tests.support.gloo import gloo_policies
@@ -39,13 +42,39 @@ SPIN = "import time\nend = time.monotonic() + 60\nwhile time.monotonic() < end: 
     ],
 )
 def test_only_waiting_for_a_neighbour_counts(load, expected):
-    assert waits_for_neighbour(load) == expected
+    assert watcher.waits_for_neighbour(load) == expected
 
 
 def test_threads_and_children_may_come_and_go_between_two_readings():
     start = Counters(clock=10, not_others=20, children={1: 9, 2: 1}, waiting={1: 9}, cpus=4)
     end = Counters(clock=12, not_others=25, children={2: 2, 3: 1}, waiting={3: 1}, cpus=4)
     assert end.since(start) == Load(others=1.5, children=1, waiting=0.5)
+
+
+def test_scans_in_vain_take_a_thousandth_of_the_time_but_the_first_ones_follow_at_once(monkeypatch):
+    mask, ended, cost = RankMask(os.sched_getaffinity(0)), threading.Event(), 0.005
+    pauses, scans = [], []
+
+    def sleep(seconds):
+        pauses.append(seconds)
+        if sum(pauses) >= 1000:
+            mask.drop()
+            ended.set()
+
+    def read(cpus, descendants):
+        if descendants:
+            scans.append(sum(pauses))
+        return Counters(clock=sum(pauses), not_others=0, children={}, waiting={}, cpus=1)
+
+    clock = SimpleNamespace(sleep=sleep, monotonic=lambda: sum(pauses), thread_time=lambda: len(scans) * cost)
+    monkeypatch.setattr(watcher, "time", clock)
+    monkeypatch.setattr(watcher, "read_counters", read)
+    watching = watcher.LoadWatcher(mask, Mock())
+    watching.may_widen = True
+    watching.update()
+    assert ended.wait(30)
+    assert scans[:6] == [0.25, 0.5, 0.5, 1, 1, 2]
+    assert len(scans) * cost == pytest.approx(1, rel=0.1)
 
 
 def test_idle_time_is_read_for_the_right_cpu(two_cores):
