@@ -74,7 +74,9 @@ def clean_environment(**extra):
 
 
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as server:
+    """A closed connection holds it for a minute, in which the kernel gives it to no other test's job."""
+    with socket.create_server(("127.0.0.1", 0)) as server, socket.create_connection(server.getsockname()):
+        server.accept()[0].close()
         return server.getsockname()[1]
 
 
