@@ -1,5 +1,6 @@
 # Each target makes .venv when it needs it. To use an environment of your own: make test PYTHON=python
 PYTHON ?= .venv/bin/python
+BASE_PYTHON ?= python3
 ENVIRONMENT := $(if $(filter .venv/bin/python,$(PYTHON)),.venv/installed)
 
 BROWSER_PACKAGES := chromium fonts-dejavu-core
@@ -16,13 +17,13 @@ debian = test "$$(dpkg-query -W -f '$${db:Status-Status}\n' $(1) 2>/dev/null | g
 	|| { apt-get update -qq && DEBIAN_FRONTEND=noninteractive apt-get install -qq --no-install-recommends $(1); }
 
 .PHONY: demo test test-slow test-browser test-cluster test-gpu test-numa test-platforms test-oldest test-package bench \
-	format lint
+	format lint environments
 
 demo: $(ENVIRONMENT)
 	$(PYTHON) examples/train.py --devices 2
 
 test: $(ENVIRONMENT)
-	$(PYTHON) -m pytest --numprocesses 2
+	$(PYTHON) -m pytest --numprocesses 3
 
 test-slow: $(ENVIRONMENT)
 	$(PYTHON) -m pytest -m slow --numprocesses 4 --dist worksteal
@@ -34,7 +35,7 @@ test-browser: $(ENVIRONMENT)
 test-cluster: $(ENVIRONMENT)
 	@test "$$(id -u)" = 0 || { echo "make test-cluster needs root, to install Slurm and make namespaces." >&2; exit 1; }
 	@$(call debian,$(CLUSTER_PACKAGES))
-	$(PYTHON) -m pytest -m cluster -k 'not slow_link' --numprocesses 3 --dist worksteal
+	$(PYTHON) -m pytest -m cluster -k 'not slow_link' --numprocesses 4 --dist worksteal
 	@# Alone: it compares links' speeds, and other jobs on the same cores slow the healthy ones too.
 	$(PYTHON) -m pytest -m cluster -k slow_link
 
@@ -68,8 +69,10 @@ lint: $(ENVIRONMENT)
 	$(PYTHON) -m mypy
 	$(PYTHON) -c 'from importlinter.cli import lint_imports_command as lint; lint(["--no-cache", "--no-logo"])'
 
+environments: $(ENVIRONMENT) $(OLDEST)/installed $(PLATFORMS)/installed
+
 .venv/installed: pyproject.toml constraints.txt
-	python3 -m venv .venv
+	$(BASE_PYTHON) -m venv --clear .venv
 	.venv/bin/python -m pip install --quiet --requirement constraints.txt --editable '.[dev]'
 	touch $@
 
