@@ -76,6 +76,7 @@ def fabrics_checkpoint():
     fabric.save("second.ckpt", state)
 
 
+@pytest.mark.slow
 def test_plain_torch_and_fabric():
     cases = [agreement, turned_off, steps, strict, drift, fabrics_loader, fabrics_checkpoint]
     told = outcomes([*cases, with_a_file_store])

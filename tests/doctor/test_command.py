@@ -131,6 +131,7 @@ def test_one_process_with_a_low_file_limit_and_a_page_that_cannot_be_written(ran
     assert "--html is '/dev/full', which can't be written" in ranks.output
 
 
+@pytest.mark.slow
 def test_overlapping_masks_a_differing_variable_and_a_peer_that_sends_other_numbers(ranks):
     first, second = bare_ranks(2)
     ranks.start(
@@ -153,6 +154,7 @@ def test_a_slowed_rank_is_named(ranks):
     assert findings(ranks.finish(0)) == [("slow-compute", [1])]
 
 
+@pytest.mark.slow
 def test_a_lone_rank_that_shares_its_core_with_other_programs_is_reported(ranks):
     ranks.start([{}], first=doctor_script.share_a_core_with_two_busy_loops)
     report = ranks.finish(0)
@@ -161,6 +163,7 @@ def test_a_lone_rank_that_shares_its_core_with_other_programs_is_reported(ranks)
     assert not (ranks.folder / "scontrol.calls").exists()
 
 
+@pytest.mark.slow
 def test_a_rank_that_cannot_start_its_monitor_is_named_and_slurm_is_only_asked(ranks):
     first, second = slurm_ranks(2, SLURM_TASK_PID=1, SLURM_JOB_END_TIME=int(time.time()) + 3600)
     ranks.start([first])

@@ -126,6 +126,7 @@ def writer_inside_async():
     return type(AffinityDDPStrategy(checkpoint_io=AsyncCheckpointIO()).checkpoint_io.checkpoint_io).__name__
 
 
+@pytest.mark.slow
 def test_the_users_own_writer_gets_the_real_path_and_an_empty_wrapper_gets_ours():
     writer = Recording()
     save({"step": 1}, "last.ckpt", checkpoint_io=writer)

@@ -130,6 +130,7 @@ def meet_a_neighbour(a, b, both):
     until(lambda: masks() == {own})
 
 
+@pytest.mark.slow
 def test_a_rank_leaves_its_core_to_a_real_neighbour_and_comes_back(run):
     with started(SPIN) as neighbour:
         run(meet_a_neighbour, NEIGHBOUR=neighbour)

@@ -148,6 +148,7 @@ def test_the_example_learns_and_says_each_thing_once(zygote):
     assert finished.output.count("Seed set to") == 1
 
 
+@pytest.mark.slow
 def test_the_example_config_runs_and_is_saved_in_a_form_that_loads(zygote, tmp_path):
     cli = [sys.executable, ROOT / "examples/cli.py", "fit", "--config"]
     command = [*cli, ROOT / "examples/config.yaml", "--trainer.accelerator=cpu"]
