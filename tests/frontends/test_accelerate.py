@@ -73,6 +73,7 @@ def a_second_group():
         time.sleep(0.5 * info.is_main)
         accelerator = Accelerator()
         sums.append(accelerator.reduce(torch.ones(1)).item())
+        time.sleep(0.1)  # Or torch 2.6 may join gloo's thread with the GIL that the thread still needs.
         accelerator.end_training()
         AcceleratorState._reset_state(reset_partial_state=True)
     return sums
