@@ -3,7 +3,6 @@
 import json
 import shutil
 import sys
-import tarfile
 
 import pytest
 
@@ -24,8 +23,8 @@ def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("package")
     succeed([sys.executable, "-m", "build", "--outdir", folder, ROOT], folder)
     succeed([sys.executable, "-m", "venv", "venv"], folder)
-    with tarfile.open(next(folder.glob("*.tar.gz"))) as archive:
-        archive.extractall(folder / "source", filter="data")
+    (folder / "source").mkdir()
+    succeed(["tar", "--extract", "--file", *folder.glob("*.tar.gz")], folder / "source")
     (source,) = (folder / "source").iterdir()
     author = ["-c", "user.name=test", "-c", "user.email=test@localhost", "-c", "commit.gpgsign=false"]
     for arguments in (["init"], ["add", "."], [*author, "commit", "--message=Import"]):
