@@ -72,7 +72,7 @@ lint: $(ENVIRONMENT)
 environments: $(ENVIRONMENT) $(OLDEST)/installed $(PLATFORMS)/installed
 
 .venv/installed: pyproject.toml constraints.txt
-	$(BASE_PYTHON) -m venv --clear .venv
+	test -x .venv/bin/pip || $(BASE_PYTHON) -m venv .venv
 	.venv/bin/python -m pip install --quiet --requirement constraints.txt --editable '.[dev]'
 	touch $@
 
