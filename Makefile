@@ -17,7 +17,7 @@ debian = test "$$(dpkg-query -W -f '$${db:Status-Status}\n' $(1) 2>/dev/null | g
 	|| { apt-get update -qq && DEBIAN_FRONTEND=noninteractive apt-get install -qq --no-install-recommends $(1); }
 
 .PHONY: demo test test-slow test-browser test-cluster test-gpu test-numa test-platforms test-oldest test-package bench \
-	format lint environments
+	format lint environments debian-python
 
 demo: $(ENVIRONMENT)
 	$(PYTHON) examples/train.py --devices 2
@@ -68,6 +68,9 @@ lint: $(ENVIRONMENT)
 	$(PYTHON) -m ruff format --check .
 	$(PYTHON) -m mypy
 	$(PYTHON) -c 'from importlinter.cli import lint_imports_command as lint; lint(["--no-cache", "--no-logo"])'
+
+debian-python:
+	@$(call debian,python3-venv)
 
 environments: $(ENVIRONMENT) $(OLDEST)/installed $(PLATFORMS)/installed
 
