@@ -68,3 +68,12 @@ def on_log_record(undo: ExitStack, observe: Callable[[logging.LogRecord], None])
 
     logging.setLogRecordFactory(make_record)
     undo.callback(restore)
+
+
+def mark_as_seen(frame: FrameType) -> bool:
+    """Return whether this is the first time. The mark only hides the frame's lines from a tracer.
+
+    Holding on to the frame instead would keep its callers' tensors alive after they have returned.
+    """
+    is_new, frame.f_trace_lines = frame.f_trace_lines, False
+    return is_new

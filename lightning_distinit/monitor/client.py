@@ -116,7 +116,7 @@ class MonitorClient:
         self._failure: Future[EndJob] = Future()
         self._raised_together: dict[int, Future[bool]] = {}  # By run.
         self._is_any_rank_exiting = self._sends_heartbeats = self._is_detached = False
-        self._inspector = RankInspector(world_size)
+        self._inspector = RankInspector(self._undo, world_size)
         self._is_waiting = self._is_idle = False
         self._awaited_at: int | None = None  # This rank's count of collectives when it heard ``Awaited``.
 

@@ -91,9 +91,14 @@ class WaitTimer:
         return self._waited, frame.f_code.co_name if frame else "", self._idle
 
 
-def is_in_collective() -> bool:
+def collective_frame() -> FrameType | None:
+    """The main thread's innermost frame, if that is a call of torch.distributed's."""
     frame = interpreter.main_thread_frame()
-    return frame is not None and frame.f_globals.get("__name__") == dist.distributed_c10d.__name__
+    return frame if frame and frame.f_globals.get("__name__") == dist.distributed_c10d.__name__ else None
+
+
+def is_in_collective() -> bool:
+    return collective_frame() is not None
 
 
 def is_in_backward() -> bool:

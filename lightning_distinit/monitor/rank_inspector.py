@@ -5,6 +5,7 @@ import sys
 import time
 import traceback
 from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import replace
 from types import FrameType
 
@@ -25,17 +26,17 @@ _STANDARD_LIBRARY = linecache.__file__.removesuffix("linecache.py")
 class RankInspector:
     """Tells whether the rank is waiting for others, and where. It is idle while the rank moves."""
 
-    def __init__(self, world_size: int) -> None:
+    def __init__(self, undo: ExitStack, world_size: int) -> None:
         self.loop_state: Callable[[], LoopState] = LoopState
         self.broken_by: BaseException | None = None
         """The error of a collective, while the rank waits to hear what has caused it."""
         self.still_for = 0.0
         """Seconds since the rank last moved."""
-        self._world_size = world_size
+        self._world_size, self._record = world_size, flight_recorder.FlightRecorder(undo)
         self._position: object = None
         self._counters: list[tuple[int, int]] | None = None
         self._has_unfinished: bool | None = None
-        self._is_waiting = False
+        self._is_waiting = self._was_in_call = False
         self._ticked_at = self._next_look = self._cpu_time = 0.0
 
     def is_waiting(self, position: object) -> bool:
@@ -44,13 +45,14 @@ class RankInspector:
         self.still_for += min(now - self._ticked_at, 1.0)  # Time in which it was suspended doesn't count.
         self._ticked_at = now
         if position != self._position:
-            self._position = position
+            self._position, self._was_in_call = position, False
             self._start_anew(None)
         elif self.still_for >= self._next_look:
             self._next_look = self.still_for + _SECONDS_BETWEEN_LOOKS
-            counters, earlier = flight_recorder.group_counters(), self._counters
+            counters, earlier = self._record.group_counters(), self._counters
             self._counters = counters
-            if earlier not in (None, counters):  # Another group is at work, or the GPU is catching up.
+            # Another group is at work, the GPU is catching up, or a call such as `recv` has returned.
+            if self._has_left_a_call() or earlier not in (None, counters):
                 self._start_anew(counters)
             is_held = self._is_held(counters)
             self._is_waiting = is_held and self.still_for >= deadlines.COLLECTIVE
@@ -61,7 +63,7 @@ class RankInspector:
         frames = _frames_of(error) if error else _walk(interpreter.main_thread_frame())
         stack = [(frame.f_code.co_filename, line or 0, frame.f_code.co_name) for frame, line in frames]
         # When the job is ending, there is no time to see whether a wait will last.
-        is_waiting = self._is_waiting or (inspect.is_final and _is_in_any_collective())
+        is_waiting = self._is_waiting or (inspect.is_final and self._is_in_any_collective())
         is_in_debugger = introspection.is_in_debugger()
         if is_in_debugger and not is_waiting:
             state = snapshot.DEBUGGING
@@ -74,7 +76,7 @@ class RankInspector:
         found = Snapshot(inspect.number, state, site=stacks.site_of(stack), stack=stacks.to_text(stack))
         if state not in snapshot.BLOCKED:
             return found
-        entries = flight_recorder.recent_entries(_FINISHED_ENTRIES, _UNFINISHED_ENTRIES)
+        entries = self._record.recent_entries(_FINISHED_ENTRIES, _UNFINISHED_ENTRIES)
         # A collective that has failed counts as finished.
         held_by = [e for e in entries[-1:] if _is_inside(e, stack)] if error else _unfinished(entries)
         first = next(iter(held_by), None)
@@ -91,13 +93,19 @@ class RankInspector:
 
     def last_snapshot(self) -> Snapshot:
         """At the rank's exit. Without a group, the record may refer to what has been freed."""
-        entries = flight_recorder.recent_entries(_FINISHED_ENTRIES, sys.maxsize) if self._has_group() else []
+        entries = self._record.recent_entries(_FINISHED_ENTRIES, sys.maxsize) if self._has_group() else []
         collectives = self._collectives(entries, [])[-_FINISHED_ENTRIES:]
         return Snapshot(0, snapshot.EXITED, collectives=collectives, loop=self.loop_state())
 
     def _start_anew(self, counters: list[tuple[int, int]] | None) -> None:
         self.still_for, self._next_look = 0.0, _SECONDS_BETWEEN_LOOKS
         self._counters, self._has_unfinished, self._is_waiting = counters, None, False
+
+    def _has_left_a_call(self) -> bool:
+        """Whether the main thread is in another call of torch.distributed's than at the last look."""
+        was_in_call, frame = self._was_in_call, introspection.collective_frame()
+        self._was_in_call = frame is not None
+        return frame is not None and interpreter.mark_as_seen(frame) and was_in_call
 
     def _is_held(self, counters: list[tuple[int, int]]) -> bool:
         cpu_time, earlier = time.process_time(), self._cpu_time
@@ -110,8 +118,11 @@ class RankInspector:
         if self.still_for < deadlines.COLLECTIVE or all(begun <= finished for begun, finished in counters):
             return False
         if self._has_unfinished is None:
-            self._has_unfinished = bool(_unfinished(flight_recorder.recent_entries(0, 1)))
+            self._has_unfinished = self._record.has_unfinished()
         return self._has_unfinished
+
+    def _is_in_any_collective(self) -> bool:
+        return introspection.is_in_collective() or self._record.has_unfinished()
 
     def _has_group(self) -> bool:
         """Whether there is a default group of all ranks. A rank may also train alone for a while."""
@@ -130,10 +141,6 @@ class RankInspector:
             for e in entries
             if e.number
         )
-
-
-def _is_in_any_collective() -> bool:
-    return introspection.is_in_collective() or bool(_unfinished(flight_recorder.recent_entries(0, 1)))
 
 
 def _is_in_native_wait() -> bool:

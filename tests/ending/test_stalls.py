@@ -87,6 +87,23 @@ def test_waits_that_look_like_a_deadlock_end_nothing(start):
     assert "[rank" not in job.output
 
 
+def collect_results():
+    """Neither a step nor any record counts these messages."""
+    lightning_distinit.init("gloo")
+    pair = dist.new_group([0, 1])
+    for _ in range(10):
+        if dist.get_rank():
+            dist.recv(torch.ones(1), 0, pair)
+            assert not internals.counts_as_waiting()
+        else:
+            sleep(PAUSE / 10)
+            dist.send(torch.ones(1), 1, pair)
+
+
+def test_a_rank_that_keeps_receiving_is_not_stalled(start):
+    assert_healthy(start(command=python(collect_results)))
+
+
 def hold_gil_in_one_system_call():
     """A signal to this thread would cut the call short."""
     import ctypes

@@ -1,6 +1,7 @@
 """The endings again, with two real NCCL ranks on one GPU."""
 
 import json
+import os
 import re
 import signal
 
@@ -57,12 +58,38 @@ def test_a_stall(start):
     assert_all_name(job, [0, 1], 1, "fell behind")
 
 
+def keep_a_record():
+    """Older versions of torch keep none unless they are asked to."""
+    os.environ["TORCH_NCCL_TRACE_BUFFER_SIZE"] = "2000"
+
+
+def enlarge_the_model():
+    """NCCL may complete two different collectives if both are tiny."""
+    layers = torch.nn.Linear(1, 2**19), torch.nn.Linear(2**19, 1)
+    current_trainer().lightning_module.layer = torch.nn.Sequential(*layers)
+
+
 @pytest.mark.parametrize("name", ["a gather", "log_dir", "sync_dist", "uneven shards"])
 def test_a_deadlock(start, name):
     plan, patterns = test_deadlocks.CASES[name]
-    job = start(launcher="nccl", **plan)
+    at = {"setup": {"all": enlarge_the_model}, **plan.get("at", {})}
+    job = start(launcher="nccl", first=keep_a_record, **plan | {"at": at})
     assert any(job.finish()), job.output
     assert all(re.search(pattern, job.output) for pattern in patterns), job.output
+
+
+def gather_unevenly_and_wait():
+    """Every rank waits for some seconds, in a barrier that is queued behind a kernel."""
+    parts = [torch.ones(1 + rank, device="cuda") for rank in range(2)]
+    torch.distributed.all_gather(parts, parts[torch.distributed.get_rank()].clone())
+    torch.cuda._sleep(10**10)
+    torch.distributed.barrier()
+
+
+def test_an_uneven_all_gather_proves_no_deadlock(start):
+    assert_healthy(
+        start(launcher="nccl", first=keep_a_record, at={"step2": {"all": gather_unevenly_and_wait}})
+    )
 
 
 def keep_the_gpu_busy():

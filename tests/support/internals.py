@@ -89,7 +89,13 @@ def drop_the_record_of_collectives():
     """As in a torch that keeps none."""
     from lightning_distinit.compat import flight_recorder
 
-    _replace(flight_recorder, "_DUMPS", ())
+    _replace(flight_recorder, "_dumps", lambda *_, **__: [])
+
+
+def counts_as_waiting():
+    from lightning_distinit import session
+
+    return session.current().monitor._is_waiting
 
 
 def collectives_so_far():

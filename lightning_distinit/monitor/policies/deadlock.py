@@ -15,8 +15,11 @@ _SECONDS_TO_NOTICE_AN_ABORT = 0.5
 
 
 def ranks_deadlocked(job: JobState) -> Iterator[Message]:
-    """End the job when all ranks wait, and one of them for a collective that can never complete."""
-    topic = f"all waiting {job.wait_changes}"
+    """End the job when all ranks wait, and one of them for a collective that can never complete.
+
+    Each later inspection is judged too, as a rank may have answered the first one late.
+    """
+    topic = f"all waiting {job.wait_changes} at inspection {job.inspection and job.inspection.number}"
     if (
         not job.waiting
         or len(job.waiting) < len(job.ranks)
