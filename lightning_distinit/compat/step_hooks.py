@@ -1,9 +1,9 @@
 """The moments in a step that torch has no public hook for: loading a batch, and DDP's waits."""
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, ExitStack, suppress
-from functools import partial
+from itertools import islice
 from typing import Any
 from weakref import WeakSet
 
@@ -11,7 +11,7 @@ import torch
 from torch.nn.modules.module import register_module_module_registration_hook
 from torch.nn.parallel import DistributedDataParallel
 
-from lightning_distinit.compat.patching import patch, patch_method
+from lightning_distinit.compat.patching import patch
 
 #: A Trainer puts every iterable into a CombinedLoader.
 _ITERATORS = (
@@ -50,12 +50,18 @@ def ddp_models(undo: ExitStack) -> "WeakSet[DistributedDataParallel]":
 
 
 def around_buffer_wait(
-    undo: ExitStack, model: DistributedDataParallel, context: Callable[[], AbstractContextManager[None]]
+    undo: ExitStack,
+    models: Iterable[DistributedDataParallel],
+    context: Callable[[], AbstractContextManager[None]],
 ) -> None:
-    """Surround the broadcast of buffers, such as BatchNorm's, with which DDP begins a forward pass."""
-    if getattr(model, "modules_buffers", None) and (stock := getattr(type(model), "_sync_buffers", None)):
+    """Surround the broadcast of buffers, such as BatchNorm's, with which DDP begins a forward pass.
+
+    The patch is on the class, because one on a model would keep it alive after the script has dropped it.
+    """
+    has_buffers = any(getattr(model, "modules_buffers", None) for model in models)
+    if has_buffers and (stock := getattr(DistributedDataParallel, "_sync_buffers", None)):
         uncompiled: Any = torch.compiler.disable
-        patch_method(undo, model, "_sync_buffers", partial(uncompiled(_inside(context, stock)), model))
+        patch(undo, DistributedDataParallel, "_sync_buffers", uncompiled(_inside(context, stock)))
 
 
 def around_gradient_wait(
@@ -67,20 +73,25 @@ def around_gradient_wait(
     parameter's hooks have run, and callbacks run in the order in which they were queued.
     """
     queue = getattr(getattr(torch.autograd.Variable, "_execution_engine", None), "queue_callback", None)
-    plain = (one for one in model.parameters() if type(one) is torch.nn.Parameter and one.requires_grad)
-    if queue is None or not _may_change_hooks() or (parameter := next(plain, None)) is None:
+    if queue is None or not _may_change_hooks():
         return
+    last_pass = None
 
     def on_gradients_computed() -> None:
         before()
         queue(after)
 
     def on_gradient(_: torch.Tensor) -> None:
-        if not torch.compiler.is_compiling():
+        nonlocal last_pass
+        if not torch.compiler.is_compiling() and (now := torch._C._current_graph_task_id()) != last_pass:
+            last_pass = now
             with suppress(RuntimeError):  # A library has called the hook by itself, outside a backward pass.
                 queue(on_gradients_computed)
 
-    undo.callback(parameter.register_post_accumulate_grad_hook(on_gradient).remove)  # type: ignore[no-untyped-call]
+    plain = (one for one in model.parameters() if type(one) is torch.nn.Parameter and one.requires_grad)
+    may_be_unused = model.find_unused_parameters or model.static_graph
+    for parameter in islice(plain, None if may_be_unused else 1):
+        undo.callback(parameter.register_post_accumulate_grad_hook(on_gradient).remove)  # type: ignore[no-untyped-call]
 
 
 def _may_change_hooks() -> bool:

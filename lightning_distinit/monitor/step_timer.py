@@ -9,7 +9,7 @@ import time
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from itertools import pairwise
 from typing import Any
@@ -59,7 +59,8 @@ class StepTimer:
         """Send what there is. Any later steps are not timed until the next run."""
         if self._optimizer is not None and self._steps_left > 0:
             self._close_window()
-            self._read_windows()
+            with suppress(RuntimeError):  # After an error on the GPU, every call of CUDA's raises it again.
+                self._read_windows()
             self.send_round(is_last=True)
         self._steps_left = -1
 
@@ -135,8 +136,8 @@ class StepTimer:
         parameter = next(one for group in optimizer.param_groups for one in group["params"])
         self._gpu = parameter.device if parameter.is_cuda else None
         before, after = partial(self.enter, WAITING), partial(self.enter, COMPUTING)
+        step_hooks.around_buffer_wait(self._window_hooks, self._models, partial(self.during, WAITING))
         for model in self._models:
-            step_hooks.around_buffer_wait(self._window_hooks, model, partial(self.during, WAITING))
             step_hooks.around_gradient_wait(self._window_hooks, model, before, after)
 
     def _close_window(self) -> None:

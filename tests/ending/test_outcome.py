@@ -295,3 +295,22 @@ def test_timing_changes_no_result_and_makes_torch_compile_nothing_more(start, tm
         assert job.finish(100) == [0, 0], job.output
         assert "recompile" not in job.output
     assert (tmp_path / "seen.True.0").read_text() == (tmp_path / "seen.False.0").read_text()
+
+
+class Manual(Timed):
+    automatic_optimization = False
+
+    def training_step(self, batch):
+        self.manual_backward(self.layers(batch).sum())
+        self.optimizers().step()
+
+
+def fit_a_compiled_manual_step():
+    make_trainer().fit(torch.compile(Manual(None), backend="eager"), DataLoader(torch.ones(8, 2), 2))
+
+
+@pytest.mark.slow
+def test_a_compiled_step_with_manual_backward_traces_nothing_of_ours(start):
+    job = start(command=python(fit_a_compiled_manual_step))
+    assert job.finish(100) == [0, 0], job.output
+    assert "does not know how to trace" not in job.output
