@@ -80,6 +80,7 @@ def folders_of(logger: Any) -> dict[str, str]:
     found, known = {"save_dir": logger.save_dir}, vars(logger)
     if found["save_dir"] and isinstance(known.get("_name"), str):
         found["folder"] = f"{found['save_dir']}/{known['_name']}"
-    if known.get("_version") is not None:
+    # A number may be the next free one, which only rank 0 takes. Another job then fills that of another rank.
+    if isinstance(known.get("_version"), str):
         found["log_dir"] = logger.log_dir
     return found

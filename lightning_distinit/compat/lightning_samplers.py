@@ -7,18 +7,18 @@ from typing import Any
 
 from lightning_distinit.compat.patching import patch_method
 
-_Around = Callable[[Callable[[], Any]], Any]
+_Original = Callable[[], Any]
 
 
-def around_loader_hooks(undo: ExitStack, trainer: Any, run: _Around) -> None:
-    """Call ``run(original)`` in place of a fit's ``train_dataloader`` and ``val_dataloader``."""
+def around_loader_hooks(undo: ExitStack, trainer: Any, run: Callable[[str, _Original], Any]) -> None:
+    """Call ``run(name, original)`` in place of a fit's ``train_dataloader`` and ``val_dataloader``."""
     for loop in (trainer.fit_loop, trainer.fit_loop.epoch_loop.val_loop):
-        source = getattr(loop, "_data_source", None)
+        source: Any = getattr(loop, "_data_source", None)
         if original := getattr(source, "dataloader", None):
-            patch_method(undo, source, "dataloader", partial(run, original))
+            patch_method(undo, source, "dataloader", partial(run, source.name, original))
 
 
-def around_draw(undo: ExitStack, loader: object, run: _Around) -> bool:
+def around_draw(undo: ExitStack, loader: object, run: Callable[[_Original], Any]) -> bool:
     """Call ``run(original)`` where the sampler that Lightning has wrapped draws, if the loader has one."""
     if original := getattr(holder := _holder(loader), "reset", None):
         patch_method(undo, holder, "reset", partial(run, original))

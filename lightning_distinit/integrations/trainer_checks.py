@@ -93,7 +93,8 @@ class TrainerChecks:
         kinds = (lightning_hooks.callback_class(self._trainer, n) for n in ("Checkpoint", "EarlyStopping"))
         if not (hook and isinstance(hook.owner, tuple(kinds))):
             return
-        if not isinstance(metric := getattr(hook.owner, "monitor", None), str):
+        metric = getattr(hook.owner, "monitor", None)
+        if not isinstance(metric, str) or _ignores_logged_value(self._trainer, hook.owner):
             return
         name = f"{type(hook.owner).__name__}:{metric}"
         read = partial(lightning_results.latest_value, self._trainer, metric)
@@ -193,6 +194,12 @@ class TrainerChecks:
             for kind, folder in lightning_results.folders_of(logger).items():
                 named[f"the {kind} of {type(logger).__name__}"] = folder
         return {name: os.fspath(folder) for name, folder in named.items() if folder and _is_in_use(folder)}
+
+
+def _ignores_logged_value(trainer: Any, callback: Any) -> bool:
+    """A ``ModelCheckpoint`` may keep no best file, and a subclass may work out a value of its own."""
+    is_stock = partial(lightning_hooks.inherits, trainer, callback, "ModelCheckpoint")
+    return is_stock() and not (callback.save_top_k and is_stock("_monitor_candidates"))
 
 
 def _is_in_use(folder: str) -> bool:

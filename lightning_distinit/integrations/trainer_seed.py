@@ -3,8 +3,9 @@
 import os
 import random
 import zlib
+from collections import defaultdict
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
@@ -39,8 +40,10 @@ class TrainerSeed:
         self._trainer: Any = run.trainer
         self._shared = None if torch.initial_seed() == call.derived() else torch.initial_seed()
         """The seed that Lightning has applied, if any."""
-        self._loaders = 0
-        """How many the latest call of a hook has given so far."""
+        self._hook, self._loaders = "", 0
+        """The latest hook that was asked for loaders, and how many it has given so far."""
+        self._patches: dict[str, ExitStack] = defaultdict(lambda: run.undo.enter_context(ExitStack()))
+        """Of each hook's present loaders. They must not keep earlier ones alive."""
         lightning_samplers.around_loader_hooks(run.undo, run.trainer, self._make_loaders)
         lightning_restart.around_fit_loop(run.undo, run.trainer, self._run_fit_loop)
         if not run.is_nested:
@@ -58,9 +61,12 @@ class TrainerSeed:
         if self._is_due() and (state.fn != "fit" or self._trainer.training):
             set_states(generators, get_states(global_generators()))  # So it draws what it would have drawn.
             self._call.apply()
-        if lightning_samplers.around_draw(self._run.undo, loader, partial(_draw, generators)):
+        undo = self._patches[self._hook]
+        if self._loaders == 1:  # No earlier, as a script may call the hook only to count batches.
+            undo.close()
+        if lightning_samplers.around_draw(undo, loader, partial(_draw, generators)):
             # A checkpoint has the state of each generator that a loader holds.
-            patch(self._run.undo, loader, "_shared_generators", generators)
+            patch(undo, loader, "_shared_generators", generators)
         elif self._warns and self._shared is not None and self._trainer.world_size > 1:
             self._warn_of_own_order(loader)
 
@@ -72,11 +78,11 @@ class TrainerSeed:
         if not (is_in_workers and os.environ.get("PL_SEED_WORKERS") == "1"):  # Those differ without us too.
             self._run.session.warn_once(_OWN_ORDER.format(name=type(chooser).__name__), key="own order")
 
-    def _make_loaders(self, original: Callable[[], Any]) -> Any:
-        self._loaders = 0
+    def _make_loaders(self, hook: str, original: Callable[[], Any]) -> Any:
+        self._hook, self._loaders = hook, 0
         if self._shared is None or not self._is_own():
             return original()
-        with _drawing_from(_seeded(self._common_seed(self._epoch()))):
+        with _drawing_from(_seeded(self._common_seed(self._epoch(), hook))):
             return original()
 
     def _run_fit_loop(self, original: Callable[[], None]) -> None:

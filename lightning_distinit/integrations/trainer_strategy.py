@@ -15,6 +15,7 @@ from lightning_distinit.compat import (
     lightning_log_calls,
     lightning_setup,
 )
+from lightning_distinit.compat.compiler import never_compiled
 from lightning_distinit.integrations import packages, progress_lines, script_checks, trainer_timers
 from lightning_distinit.integrations.strategy import StrategyMixin
 from lightning_distinit.integrations.trainer_checks import TrainerChecks
@@ -78,12 +79,15 @@ class AffinityMixin(StrategyMixin):
             return function(*args, **kwargs)
         if trainer.state.fn == "fit":  # It saves its own state at a stop. An evaluation is part of the loop.
             loop.end_loop(session.current())
+        is_child = lightning_setup.start_method_of(self) != "popen"
+        if is_child and self._own_seed:  # All have the parent's seed, which rank 0 would take for its own.
+            seeding.set_seed(self._own_seed.seed)
         run = TrainerRun(session.current(), trainer, self._options)
         self._default_bar = None if self._has_users_bar else trainer.progress_bar_callback
         try:
             return run.call(partial(function, *args, **kwargs))
         finally:
-            if lightning_setup.start_method_of(self) != "popen":  # Only the parent gets to teardown.
+            if is_child:  # Only the parent gets to teardown.
                 run.end()
 
     def _begin_run(self) -> None:
@@ -145,6 +149,7 @@ class AffinityMixin(StrategyMixin):
             self._checks.on_train_batch_start(batch_idx)
         super().on_train_batch_start(batch, batch_idx)
 
+    @never_compiled
     def pre_backward(self, closure_loss: torch.Tensor) -> None:
         if run := self._run:
             run.note_progress()

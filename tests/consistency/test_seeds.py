@@ -1,7 +1,9 @@
 """A seed for each rank holds under a Trainer, and leaves the data as it was."""
 
+import gc
 import json
 import random
+import weakref
 from pathlib import Path
 
 import numpy as np
@@ -34,7 +36,7 @@ class Noisy(Model):
         return self(batch)
 
     def on_train_end(self):
-        Path(f"noise{self.global_rank}").write_text(json.dumps(self.noise))
+        Path(f"noise{self.global_rank}").write_text(json.dumps([self.seen, self.noise]))
 
 
 def fit(model=None, **arguments):
@@ -117,7 +119,11 @@ def seed():
 
 
 def users_sampler():
-    return own(model=Sampled())
+    class Counting(Sampled):
+        def on_train_start(self):
+            assert len(self.trainer.fit_loop._data_source.dataloader()) == 6
+
+    return own(model=Counting())
 
 
 def users_sampler_with_one_seed():
@@ -180,6 +186,30 @@ def late_splits():
     return own(model=Splitting(), reload_dataloaders_every_n_epochs=1)
 
 
+def reloading():
+    """Returns what the hooks drew, and how many of their loaders were alive at the end."""
+    drawn, alive, counts = [], weakref.WeakSet(), []
+
+    class Generating(Noisy):
+        def train_dataloader(self):
+            drawn.append(torch.rand(()).item())
+            alive.add(sampler := Shuffling())
+            return data(12, sampler=sampler)
+
+        val_dataloader = train_dataloader
+
+        def validation_step(self, batch):
+            pass
+
+        def on_train_end(self):
+            gc.collect()
+            counts.append(len(alive))
+
+    seed()
+    trainer(max_epochs=4, reload_dataloaders_every_n_epochs=1).fit(Generating())
+    return drawn, counts
+
+
 def two_fits():
     own()
     drawn = torch.rand(()).item(), random.random(), np.random.rand()
@@ -189,7 +219,7 @@ def two_fits():
 @pytest.mark.slow
 def test_whatever_decides_the_data_draws_alike_on_all_ranks():
     noisy = [users_sampler, two_samplers, after_the_tuner, after_the_finder, late_splits, two_fits]
-    told = outcomes([*noisy, users_sampler_with_one_seed, iterable])
+    told = outcomes([*noisy, users_sampler_with_one_seed, iterable, reloading])
     assert_warned_once(told.pop(iterable), "Files chooses its own order")
     for one in told.values():
         assert_silent(one)
@@ -204,19 +234,31 @@ def test_whatever_decides_the_data_draws_alike_on_all_ranks():
     seen = got[two_samplers][0][0]
     assert seen[0::4] != seen[2::4]
     assert got[two_fits][0][::2] == got[two_fits][1][::2]
+    (drawn, alive), other = got[reloading]
+    assert (len(set(drawn)), alive) == (8, [2])
+    assert other == (drawn, alive)
 
 
 def spawn():
-    own(devices=2, strategy={"start_method": "spawn"})
+    own(model=Sampled(), devices=2, strategy={"start_method": "spawn"})
+
+
+def fork_with_no_shared_seed():
+    distinit.set_seed(5, per_rank=True)
+    fit(Sampled(), devices=2, strategy={"start_method": "fork"})
 
 
 @pytest.mark.slow
-def test_ranks_that_lightning_spawns(start, tmp_path):
-    job = start(launcher=[{}], command=python(spawn))
+@pytest.mark.parametrize("script", [spawn, fork_with_no_shared_seed])
+def test_ranks_that_lightning_starts_from_one_process(start, tmp_path, script):
+    job = start(launcher=[{}], command=python(script))
     assert job.finish(120) == [0], job.output
-    first, second = (json.loads((tmp_path / f"noise{rank}").read_text()) for rank in range(2))
-    assert len(first) == 12
-    assert not set(first) & set(second)
+    seen, noise = zip(
+        *(json.loads((tmp_path / f"noise{rank}").read_text()) for rank in range(2)), strict=True
+    )
+    assert sorted(seen[0] + seen[1]) == sorted([*range(12)] * 2)
+    assert len(noise[0]) == 18
+    assert not set(noise[0]) & set(noise[1])
 
 
 class OwnNoise(project.Model):

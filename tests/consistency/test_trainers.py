@@ -303,12 +303,30 @@ def own_metrics():
     fitter.fit(Own(["a"], prog_bar=True), data(), data(4 + 4 * rank()))
 
 
+def monitors_that_ignore_the_logged_value():
+    class Averaging(ModelCheckpoint):
+        def _monitor_candidates(self, trainer):
+            logged = super()._monitor_candidates(trainer)
+            return logged | {"score": trainer.strategy.reduce(logged["score"])}
+
+    savers = [Averaging(monitor="score"), ModelCheckpoint(monitor="score", save_top_k=0, save_last=True)]
+    trainer(callbacks=savers, max_epochs=2).fit(Logging(["score"], sync_dist=False), data(), data())
+
+
 def unused_folders():
     folder = f"runs/12-00-0{rank()}"
     trainer(default_root_dir=folder, logger=CSVLogger(folder), callbacks=[ModelCheckpoint()]).fit(
         Model(), data()
     )
     assert [one.name for one in Path("runs").iterdir()] == ["12-00-00"]
+
+
+def another_jobs_version():
+    """Rank 1 has looked for the next free version after rank 0 took its own."""
+    for version in (5, 6):
+        Path(f"logs/version_{version}").mkdir(parents=True, exist_ok=True)
+        Path(f"logs/version_{version}/hparams.yaml").touch()
+    trainer(logger=CSVLogger(".", "logs", version=5 + rank())).fit(Model(), data())
 
 
 def work_on_rank_0_alone():
@@ -360,7 +378,9 @@ SILENT = [
     local_sgd_by_a_hook,
     local_sgd_by_hand,
     own_metrics,
+    monitors_that_ignore_the_logged_value,
     unused_folders,
+    another_jobs_version,
     work_on_rank_0_alone,
     a_check_that_fails,
     pickled_in_a_run,
