@@ -12,13 +12,12 @@ from contextlib import ExitStack
 from lightning_distinit.compat.patching import patch
 
 
-def correct_answers(undo: ExitStack, correct: Callable[[frozenset[int]], frozenset[int]]) -> None:
-    """``inspect.unwrap`` still finds the real function."""
+def correct_answers(undo: ExitStack, answer: Callable[[int], frozenset[int]]) -> None:
+    """``answer`` gets 0 or this process's id. ``inspect.unwrap`` still finds the real function."""
     stock = os.sched_getaffinity
 
     @functools.wraps(stock)
     def sched_getaffinity(pid: int, /) -> set[int]:
-        cpus = stock(pid)
-        return set(correct(frozenset(cpus))) if pid in (0, os.getpid()) else cpus
+        return set(answer(pid)) if pid in (0, os.getpid()) else stock(pid)
 
     patch(undo, os, "sched_getaffinity", sched_getaffinity)

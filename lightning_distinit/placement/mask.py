@@ -44,6 +44,12 @@ class RankMask:
     def without(self, reason: object) -> frozenset[int]:
         return self.cpus.union(*(cpus for one, cpus in self._wider.copy().items() if one is not reason))
 
+    def seen_without(self, reason: object, thread: int) -> frozenset[int]:
+        """The CPUs that a thread would have if the mask weren't wide for this reason."""
+        with self.lock:
+            cpus = cpus_of(thread)
+            return self.without(reason) if cpus == self.applied else cpus
+
     def widen(self, reason: object, cpus: frozenset[int]) -> None:
         """A second call also moves the threads and workers that have gone to their usual CPUs since."""
         with self.lock:

@@ -8,6 +8,7 @@ import math
 import threading
 import time
 from contextlib import ExitStack, suppress
+from functools import partial
 
 from lightning_distinit.compat import os_affinity
 from lightning_distinit.placement.gloo import GlooScheduling
@@ -85,17 +86,14 @@ class LoadWatcher:
         """
         mask, end = self._mask, (time.monotonic() // seconds + 2) * seconds
         with ExitStack() as undo:
-            os_affinity.correct_answers(
-                undo, lambda cpus: mask.without(self) if cpus == mask.applied else cpus
-            )
+            os_affinity.correct_answers(undo, partial(mask.seen_without, self))
             undo.callback(mask.narrow, self)
             while self.may_widen and not mask.is_dropped and (left := end - time.monotonic()) > 0:
                 mask.widen(self, mask.allowed)
                 self._set_gloos_policy()
                 time.sleep(min(left, _LONGEST_PAUSE))
-            while not (
-                mask.is_ours or mask.is_dropped
-            ):  # Whoever has moved the rank may restore the wide mask.
+            # Whoever has moved the rank may restore the wide mask.
+            while not (mask.is_ours or mask.is_dropped):
                 time.sleep(_LONGEST_PAUSE)
 
     def _set_gloos_policy(self) -> None:

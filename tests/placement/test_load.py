@@ -17,6 +17,7 @@ import pytest
 import torch.distributed as dist
 from torch.utils.data import DataLoader, Dataset
 
+from lightning_distinit.placement import mask as mask_module
 from lightning_distinit.placement import watcher
 from lightning_distinit.placement.load import Counters, Descendants, Load, read_counters
 from lightning_distinit.placement.loader import bind_workers
@@ -205,6 +206,22 @@ def live_beside_a_neighbour(a, b, both):
 
 def test_a_script_counts_the_same_cpus_beside_a_neighbour_and_all_go_back_afterwards(run):
     run(live_beside_a_neighbour)
+
+
+def ask_while_the_mask_narrows(a, b, both):
+    os.sched_setaffinity(0, {a})
+    rank, answers = RankMask(frozenset(both)), []
+    rank.widen("neighbour", rank.allowed)
+    me, swap = threading.get_native_id(), mask_module.swap_masks
+    asking = threading.Thread(target=lambda: answers.append(rank.seen_without("neighbour", me)))
+    mask_module.swap_masks = lambda *arguments: (asking.start(), asking.join(0.1), swap(*arguments))
+    rank.narrow("neighbour")
+    asking.join()
+    assert answers == [{a}]
+
+
+def test_a_script_counts_the_same_cpus_while_its_threads_are_being_moved(run):
+    run(ask_while_the_mask_narrows)
 
 
 def leave_and_return_with_a_group(a, b, both):
