@@ -102,5 +102,5 @@ class _Reader:
             self._arrived.update(as_numbers(self._copies) if self._copied else {})
             self._copies = {name: one.detach().to("cpu", non_blocking=True) for name, one in on_gpu.items()}
             self._copied = torch.cuda.Event()  # type: ignore[no-untyped-call]
-            self._copied.record()
+            self._copied.record(torch.cuda.current_stream(self._device))
         return as_numbers(metrics | {name: self._arrived[name] for name in on_gpu})

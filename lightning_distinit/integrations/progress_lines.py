@@ -6,7 +6,7 @@ run ends. tqdm's is made to draw nothing at all.
 
 import io
 import math
-import sys
+import os
 import time
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
@@ -34,7 +34,7 @@ _LOOPS = (
 def are_wanted(trainer: Any, bar: Any) -> bool:
     """``bar`` is the one that Lightning has added. The user may have changed or replaced it since."""
     package = packages.package_of(type(trainer))
-    is_watched = lightning_setup.is_interactive(package.fabric) or (sys.stdout and sys.stdout.isatty())
+    is_watched = lightning_setup.is_interactive(package.fabric) or os.isatty(1)
     if is_watched or not trainer.is_global_zero or bar is None or bar is not trainer.progress_bar_callback:
         return False
     is_lightnings = type(bar).__module__.startswith(f"{package.name}.")
@@ -88,7 +88,7 @@ class _Printer:
         if not self._bar.is_enabled:
             return
         if index == 0 or loop not in self._passes:
-            self._passes[loop] = _Pass(*self._describe(loop, short, loader), index + 1, now)
+            self._passes[loop] = _Pass(*self._describe(loop, short, loader, index + 1), index + 1, now)
         self._passes[loop].done = index + 1
         self._write(loop if now - self._printed_at >= _SECONDS_BETWEEN_LINES else None)
 
@@ -97,10 +97,11 @@ class _Printer:
         self._write(loop if loop in self._passes and not is_in_epochs_line else None)
         self._passes.pop(loop, None)
 
-    def _describe(self, loop: str, short: str, loader: int) -> tuple[str, float]:
+    def _describe(self, loop: str, short: str, loader: int, done: int) -> tuple[str, float]:
         trainer, bar = self._trainer, self._bar
-        if loop == "train":
-            return f"Epoch {trainer.current_epoch}", bar.total_train_batches
+        if loop == "train":  # With only max_steps, the bar's total is the steps that are left.
+            total = min(trainer.num_training_batches, done + bar.total_train_batches)
+            return f"Epoch {trainer.current_epoch}", total
         name = getattr(bar, "sanity_check_description" if trainer.sanity_checking else f"{loop}_description")
         totals = trainer.num_sanity_val_batches if trainer.sanity_checking else None
         totals = totals or getattr(trainer, f"num_{short}_batches")
@@ -109,7 +110,7 @@ class _Printer:
     def _write(self, loop: str | None) -> None:
         """It flushes even without a line, as tqdm's bar does, so that a kill loses none of the script's."""
         line = self._line(loop) if loop and self._bar.is_enabled else ""
-        with suppress(OSError, ValueError):  # The pipe is broken or closed, or the disk is full.
+        with suppress(OSError, ValueError, AttributeError):  # It is broken, closed or full, or can't flush.
             print(line, end="\n" if line else "", flush=True)
 
     def _line(self, loop: str) -> str:

@@ -39,7 +39,7 @@ class MakingOnGpu(TorchFunctionMode):
 class Event:
     """The GPU reaches it after it has been asked once."""
 
-    def record(self):
+    def record(self, stream):
         self.answers = iter([False])
 
     def query(self):
@@ -53,5 +53,5 @@ def pretend():
         WAITS.append("broadcast"),
         broadcast(*args, **kwargs),
     )[1]
-    torch.cuda.Event = Event
+    torch.cuda.Event, torch.cuda.current_stream = Event, lambda device: None
     MakingOnGpu().__enter__()

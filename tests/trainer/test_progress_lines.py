@@ -93,7 +93,9 @@ def prints_lines(case):
     callback_connector._RICH_AVAILABLE = False
     model, arguments = Clocked(), {}
     if case == "a terminal":
-        sys.stdout = os.fdopen(pty.openpty()[1], "w")
+        os.dup2(pty.openpty()[1], 1)
+    elif case == "a copy to a file":
+        sys.stdout = SimpleNamespace(write=sys.stdout.write)
     elif case == "a notebook":
         pretend_to_be_a_notebook()
     elif case == "passed":
@@ -118,6 +120,7 @@ def prints_lines(case):
     "case",
     [
         "none",
+        "a copy to a file",
         "a terminal",
         "a notebook",
         "passed",
@@ -129,7 +132,23 @@ def prints_lines(case):
     ],
 )
 def test_a_bar_that_is_watched_or_chosen_stays(case):
-    assert values(prints_lines, [{}], case) == [case == "none"]
+    assert values(prints_lines, [{}], case) == [case in ("none", "a copy to a file")]
+
+
+def lines_and_totals_with_max_steps_alone():
+    class Asking(Witness):
+        def on_train_epoch_start(self):
+            totals.append(self.trainer.progress_bar_callback.total_train_batches)
+
+    callback_connector._RICH_AVAILABLE, totals = False, []
+    with redirect_stdout(StringIO()) as output:
+        make_trainer(enable_progress_bar=True, max_epochs=-1, max_steps=8).fit(Asking(), DataLoader(range(5)))
+    return re.findall(r"Epoch \d: (\S+)", output.getvalue()), totals
+
+
+def test_an_epoch_has_the_total_that_stocks_bar_would_show():
+    ((lines, totals),) = values(lines_and_totals_with_max_steps_alone, [{}])
+    assert lines == ["5/5", f"3/{totals[1]}"]
 
 
 def output_that_has_left_the_process():
