@@ -1,4 +1,4 @@
-"""torch's record of recent collectives. gloo has one from torch 2.8, and NCCL has its own.
+"""torch's record of recent collectives. gloo and NCCL each have one, by default from torch 2.11.
 
 Any thread may read it. Where there is none, or it has another form, it counts as empty.
 """

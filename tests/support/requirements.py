@@ -1,5 +1,6 @@
 """Marks that skip a test where torch or Lightning is too old for it, and say what is missing."""
 
+import os
 from importlib.metadata import version
 
 import pytest
@@ -20,7 +21,8 @@ needs_named_gloo_threads = pytest.mark.skipif(
     reason="The test finds gloo's socket thread by its name. It has one in torch 2.13, and none in 2.6.",
 )
 needs_gloo_record = pytest.mark.skipif(
-    _is_before("torch", "2.8"), reason="torch keeps a record of gloo's collectives only since 2.8."
+    _is_before("torch", "2.8" if "TORCH_FR_BUFFER_SIZE" in os.environ else "2.11"),
+    reason="torch records gloo's collectives since 2.8, and before 2.11 only with TORCH_FR_BUFFER_SIZE=2000.",
 )
 needs_sigterm_broadcast = pytest.mark.skipif(
     _is_before("lightning", "2.5.2"),
