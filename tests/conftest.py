@@ -1,4 +1,5 @@
 import os
+import signal
 import uuid
 
 import pytest
@@ -8,6 +9,9 @@ from lightning_distinit import session
 from tests.ending.job import Job
 from tests.support.processes import TAG, clean_environment, is_launch_variable, path_with_fake_slurm
 from tests.support.zygote import Zygote
+
+# A shell's background job ignores Ctrl-C, and every process of the tests would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
