@@ -148,6 +148,7 @@ class Interrupter(Callback):
 
     def on_validation_batch_start(self, trainer, *_):
         if not trainer.sanity_checking and self.is_due("validation"):
+            dist.barrier()  # If a rank had yet to begin this validation, all would stop after the epoch.
             ask_to_stop()
 
 
