@@ -1,7 +1,7 @@
 import os
 import shlex
 import subprocess
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import pytest
@@ -11,6 +11,8 @@ from tests.support.processes import ROOT, run
 TESTBED = ROOT / "tests/testbeds/slurm-cluster.sh"
 # Read before any test puts the fake scontrol and squeue first.
 REAL_SLURM = {"PATH": os.environ["PATH"]}
+# Every node of every cluster would bind its first rank to the same real core, and leave the other idle.
+UNBOUND = {"SLURM_CPU_BIND": "none", "OMPI_MCA_hwloc_base_binding_policy": "none"}
 # Not sbatch --wait, which soon asks only twice a minute.
 UNTIL_IDLE = 'while test -n "$(squeue --noheader)"; do sleep 0.3; done'
 
@@ -19,11 +21,12 @@ UNTIL_IDLE = 'while test -n "$(squeue --noheader)"; do sleep 0.3; done'
 class Cluster:
     state: Path
     folder: Path
+    variables: dict
 
     def attempt(self, script, timeout=150):
         """Run a shell script on the login host."""
         command = ["bash", TESTBED, self.state, "run", "bash", "-ec", script]
-        return run(command, REAL_SLURM, cwd=self.folder, timeout=timeout)
+        return run(command, self.variables, cwd=self.folder, timeout=timeout)
 
     def run(self, script, **options):
         finished = self.attempt(script, **options)
@@ -49,6 +52,12 @@ def cluster_state(tmp_path_factory):
 
 @pytest.fixture
 def cluster(cluster_state, tmp_path):
-    cluster = Cluster(cluster_state, tmp_path)
+    cluster = Cluster(cluster_state, tmp_path, REAL_SLURM | UNBOUND)
     yield cluster
     cluster.run("scancel --quiet --user=root")
+
+
+@pytest.fixture
+def binding_cluster(cluster):
+    """Here Slurm and Open MPI bind ranks to cores, as they do by default."""
+    return replace(cluster, variables=REAL_SLURM)

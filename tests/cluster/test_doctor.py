@@ -18,8 +18,8 @@ def examine(cluster, script, *, is_ok):
     return report
 
 
-def test_a_healthy_cluster_gets_no_warning_but_that_its_nodes_share_a_core(cluster):
-    report = examine(cluster, f"srun -N3 -n3 {DOCTOR}", is_ok=True)
+def test_a_healthy_cluster_gets_no_warning_but_that_its_nodes_share_a_core(binding_cluster):
+    report = examine(binding_cluster, f"srun -N3 -n3 {DOCTOR}", is_ok=True)
     assert findings(report) == []
     # All three nodes are one machine, and each gives its task the first core.
     assert [(finding["id"], finding["ranks"]) for finding in report["findings"]] == [

@@ -31,9 +31,9 @@ LAUNCHES = {
 
 
 @pytest.mark.parametrize(("options", "launcher", "arguments", "nodes"), LAUNCHES.values(), ids=LAUNCHES)
-def test_the_launch_forms_one_job(cluster, tmp_path, options, launcher, arguments, nodes):
+def test_the_launch_forms_one_job(binding_cluster, tmp_path, options, launcher, arguments, nodes):
     script = f"{launcher} {shlex.join(train_command(tmp_path, **arguments))}"
-    cluster.run(cluster.batch(options, script) if options else script)
+    binding_cluster.run(binding_cluster.batch(options, script) if options else script)
     records = records_in(tmp_path)
     assert_one_job(records, len(nodes))
     assert nodes_of(records) == nodes

@@ -55,11 +55,11 @@ TORCHRUN = f"{sys.executable} -m torch.distributed.run"
 
 
 @pytest.mark.parametrize(("options", "script", "nodes"), LAUNCHES.values(), ids=LAUNCHES)
-def test_the_launch_forms_one_job(cluster, tmp_path, options, script, nodes):
+def test_the_launch_forms_one_job(binding_cluster, tmp_path, options, script, nodes):
     train = shlex.join(train_command(tmp_path))
     (tmp_path / "rank.sh").write_text(f"{train}\ntrue\n")
     script = script.format(train=train, quoted=shlex.quote(f"{train}; true"), torchrun=TORCHRUN)
-    output = cluster.run(cluster.batch(options, script) if options else script)
+    output = binding_cluster.run(binding_cluster.batch(options, script) if options else script)
     records = records_in(tmp_path)
     assert_one_job(records, len(nodes))
     assert nodes_of(records) == nodes
