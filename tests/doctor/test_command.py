@@ -141,6 +141,7 @@ def test_overlapping_masks_a_differing_variable_and_a_peer_that_sends_other_numb
     assert findings(ranks.finish(1)) == expected
 
 
+@pytest.mark.slow
 @needs_named_gloo_threads
 def test_a_slowed_rank_is_named(ranks):
     ranks.start(bare_ranks(2))

@@ -29,6 +29,7 @@ def save_onto_a_full_disk(path, is_async):
     save({"weights": torch.ones(100_000)}, path, checkpoint_io=AsyncCheckpointIO() if is_async else None)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("is_async", [False, True])
 def test_a_full_disk_leaves_the_previous_checkpoint_and_nothing_else(tmp_path, is_async):
     save({"step": 1}, tmp_path / "last.ckpt")
@@ -37,6 +38,7 @@ def test_a_full_disk_leaves_the_previous_checkpoint_and_nothing_else(tmp_path, i
     assert torch.load(tmp_path / "last.ckpt") == {"step": 1}
 
 
+@pytest.mark.slow
 def test_a_kill_in_mid_write_leaves_the_previous_checkpoint_and_its_litter_is_cleared(start, tmp_path):
     save({"step": 1}, tmp_path / "stop.ckpt")
     plan = {"strategy": {"preemption_checkpoint": "stop.ckpt"}, "save_seconds": 600}

@@ -104,6 +104,7 @@ def read_a_real_record():
     dist.destroy_process_group()
 
 
+@pytest.mark.slow
 @needs_gloo_record
 def test_reading_imports_nothing():
     """In a new process, as the forked ones have imported torch's compiler."""

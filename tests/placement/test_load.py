@@ -165,6 +165,7 @@ def widen_with_a_worker(a, b, both):
         assert os.sched_getaffinity(worker) == own and masks() == {own, both - own}
 
 
+@pytest.mark.slow
 def test_workers_move_with_their_rank_but_a_thread_that_has_moved_itself_stays(run):
     run(widen_with_a_worker)
 
@@ -220,6 +221,7 @@ def ask_while_the_mask_narrows(a, b, both):
     assert answers == [{a}]
 
 
+@pytest.mark.slow
 def test_a_script_counts_the_same_cpus_while_its_threads_are_being_moved(run):
     run(ask_while_the_mask_narrows)
 
@@ -234,6 +236,7 @@ def leave_and_return_with_a_group(a, b, both):
     dist.destroy_process_group()
 
 
+@pytest.mark.slow
 @needs_named_gloo_threads
 def test_gloos_thread_has_the_usual_policy_until_the_neighbour_is_known_to_have_gone(run):
     run(leave_and_return_with_a_group)
@@ -249,6 +252,7 @@ def keep_a_list(a, b, both):
     assert not calls
 
 
+@pytest.mark.slow
 def test_a_list_stays_as_given(run):
     run(keep_a_list)
 

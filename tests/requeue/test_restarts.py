@@ -115,6 +115,7 @@ PREEMPTED = Project(
 )
 
 
+@slow
 def test_a_preempted_job_has_one_log_outside_slurm_too(start, tmp_path, undisturbed):
     for statuses in (STOPPED, DONE):
         ranks = [{"RANK": rank, "LOCAL_RANK": rank} for rank in (0, 1)]
