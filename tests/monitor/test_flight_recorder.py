@@ -1,7 +1,6 @@
 """What is read from the record of collectives. The entries are made up as ProcessGroupNCCL writes them."""
 
 import pickle
-import subprocess
 import sys
 from contextlib import ExitStack
 
@@ -10,6 +9,7 @@ import torch
 import torch.distributed as dist
 
 from lightning_distinit.compat.flight_recorder import FlightRecorder
+from tests.support.processes import run
 from tests.support.requirements import needs_gloo_record
 from tests.support.scripts import python
 
@@ -108,4 +108,5 @@ def read_a_real_record():
 @needs_gloo_record
 def test_reading_imports_nothing():
     """In a new process, as the forked ones have imported torch's compiler."""
-    subprocess.run(python(read_a_real_record), check=True, timeout=60)
+    finished = run(python(read_a_real_record), timeout=60)
+    assert finished.status == 0, finished.output
