@@ -11,6 +11,7 @@ import torch
 from torch.nn.modules.module import register_module_module_registration_hook
 from torch.nn.parallel import DistributedDataParallel
 
+from lightning_distinit.compat.compiler import never_compiled
 from lightning_distinit.compat.patching import patch
 
 #: A Trainer puts every iterable into a CombinedLoader.
@@ -60,8 +61,7 @@ def around_buffer_wait(
     """
     has_buffers = any(getattr(model, "modules_buffers", None) for model in models)
     if has_buffers and (stock := getattr(DistributedDataParallel, "_sync_buffers", None)):
-        uncompiled: Any = torch.compiler.disable
-        patch(undo, DistributedDataParallel, "_sync_buffers", uncompiled(_inside(context, stock)))
+        patch(undo, DistributedDataParallel, "_sync_buffers", never_compiled(_inside(context, stock)))
 
 
 def around_gradient_wait(
