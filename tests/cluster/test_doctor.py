@@ -41,6 +41,8 @@ def test_a_slow_link_a_small_shm_and_a_variable_are_each_traced_to_their_node(cl
     """
     report = examine(cluster, script, is_ok=True)
     assert findings(report) == [("variable-differs", [1]), ("small-shm", [0]), ("slow-link", [2])]
+    # 160 Mbit/s is 0.02 GB/s, and the first 128 KiB pass at once.
+    assert report["ranks"][2]["link_gb_per_s"] < 0.022
 
 
 def test_a_wrong_address_is_reported_once(cluster):

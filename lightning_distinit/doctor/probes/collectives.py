@@ -76,17 +76,21 @@ def links(device: torch.device, node: int, num_nodes: int, is_leader: bool) -> d
     out, back = (torch.zeros(length // 4, device=device) for _ in range(2))
     best = 0.0
 
-    def exchange(peer: int | None) -> float:
+    def exchange(peer: int) -> None:
+        # A send is done once the kernel has buffered it. The peer's second message shows that it has arrived.
+        for count in (len(out), 1):
+            steps = [dist.P2POp(dist.isend, out[:count], peer), dist.P2POp(dist.irecv, back[:count], peer)]
+            for work in dist.batch_isend_irecv(steps):
+                work.wait()
+
+    def once(peer: int | None) -> float:
         barrier(device)
-        if peer is None:
-            return math.inf
-        steps = [dist.P2POp(dist.isend, out, peer), dist.P2POp(dist.irecv, back, peer)]
-        return _timed(lambda: [work.wait() for work in dist.batch_isend_irecv(steps)], device)
+        return math.inf if peer is None else _timed(partial(exchange, peer), device)
 
     for _ in range(_LINK_PASSES):
         for partners in ring_rounds(num_nodes):
             peer = leaders[partners[node]] if is_leader and node in partners else None
-            best = max(best, length / min(_repeat(partial(exchange, peer), 6, _SECONDS_FOR_LINK, device)))
+            best = max(best, length / min(_repeat(partial(once, peer), 6, _SECONDS_FOR_LINK, device)))
         rates = _all_max([best * (at == node) for at in range(num_nodes)], device)
         if min(rates) * _RETRY_RATIO > max(rates):
             break
