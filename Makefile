@@ -35,7 +35,7 @@ test-browser: $(ENVIRONMENT)
 test-cluster: $(ENVIRONMENT)
 	@test "$$(id -u)" = 0 || { echo "make test-cluster needs root, to install Slurm and make namespaces." >&2; exit 1; }
 	@$(call debian,$(CLUSTER_PACKAGES))
-	$(PYTHON) -m pytest -m cluster tests/cluster -k 'not slow_link' --numprocesses 4 --dist worksteal
+	$(PYTHON) -m pytest -m cluster tests/cluster -k 'not slow_link' --numprocesses 4 --maxschedchunk 1
 	@# Alone: it compares links' speeds, and other jobs on the same cores slow the healthy ones too.
 	$(PYTHON) -m pytest -m cluster tests/cluster -k slow_link
 

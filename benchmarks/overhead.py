@@ -63,7 +63,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--rounds", type=int, default=9)
     compileall.compile_dir(ROOT / "lightning_distinit", quiet=1)  # As pip does.
-    zygote = Zygote(clean_environment(**{TAG: uuid.uuid4().hex}))
+    zygote = Zygote(clean_environment(**{TAG: uuid.uuid4().hex}), "tests.support.preload_libraries")
     rounds = [[measure(zygote, one) for one in ARGUMENTS.values()] for _ in range(parser.parse_args().rounds)]
     zygote.close()
     print("| Median | Start-up | Exit | Memory |\n| --- | --- | --- | --- |")

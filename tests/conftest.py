@@ -5,6 +5,7 @@ import uuid
 import pytest
 from hypothesis import settings
 
+import tests.support.site.sitecustomize  # noqa: F401  (pytest's own workers gain as much from it.)
 from lightning_distinit import session
 from tests.ending.job import Job
 from tests.support.processes import TAG, clean_environment, is_launch_variable, path_with_fake_slurm

@@ -1,4 +1,5 @@
 import os
+import random
 import shlex
 import subprocess
 from dataclasses import dataclass, replace
@@ -40,6 +41,18 @@ class Cluster:
     def submit(self, arguments):
         submit = f"job=$(sbatch --parsable --output=batch.%j.out {arguments})"
         return f"{submit}; {UNTIL_IDLE}; cat batch.$job.out; scontrol show job $job | grep -q ExitCode=0:0"
+
+
+def pytest_collection_modifyitems(config, items):
+    """Keep both cores busy: long tests go first, and those that bind to one core are spread out."""
+
+    def time_limit(item):
+        marker = item.get_closest_marker("timeout")
+        return marker.args[0] if marker else 0
+
+    if config.option.markexpr == "cluster":
+        random.Random(0).shuffle(items)
+        items.sort(key=time_limit, reverse=True)
 
 
 @pytest.fixture(scope="session")

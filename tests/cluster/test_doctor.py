@@ -57,9 +57,7 @@ def test_without_its_first_node_the_job_still_reports_once(cluster):
 
 
 def test_open_mpi(cluster):
-    report = examine(
-        cluster, f"{OPEN_MPI} -x PYTHONPATH --bind-to none -H node02,node01 -n 2 {DOCTOR}", is_ok=True
-    )
+    report = examine(cluster, f"{OPEN_MPI} --bind-to none -H node02,node01 -n 2 {DOCTOR}", is_ok=True)
     assert (report["launcher"], report["address"], findings(report)) == ("openmpi", "node02", [])
 
 

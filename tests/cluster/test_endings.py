@@ -13,6 +13,7 @@ import pytest
 
 import lightning_distinit
 from lightning_distinit.cgroups import cgroup_folders
+from tests.cluster.test_mpi import MPICH, OPEN_MPI
 from tests.ending.job import scenario_command, take_history
 from tests.support.actions import (
     barrier,
@@ -44,7 +45,7 @@ def test_a_killed_rank_0_ends_the_step(cluster):
 
 
 @pytest.mark.parametrize(
-    "launcher", ["mpirun.openmpi --allow-run-as-root -H node01,node02", "mpiexec.mpich -launcher fork"]
+    "launcher", [f"{OPEN_MPI} -H node01,node02", f"{MPICH} -launcher fork"], ids=["Open MPI", "MPICH"]
 )
 def test_a_failure_under_mpi(cluster, launcher):
     finished = cluster.attempt(f"{launcher} -n 2 {scenario(at={'step2': {'1': boom, '0': idle}})}")

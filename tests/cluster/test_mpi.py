@@ -1,4 +1,4 @@
-"""Real Open MPI and MPICH, with no mpi4py and no variables exported by hand."""
+"""Real Open MPI and MPICH, with no mpi4py and no launch variables exported by hand."""
 
 import ctypes
 import shlex
@@ -15,7 +15,7 @@ from tests.support.scripts import python
 
 pytestmark = pytest.mark.cluster
 
-OPEN_MPI = "mpirun.openmpi --allow-run-as-root"
+OPEN_MPI = "mpirun.openmpi --allow-run-as-root -x PYTHONPATH"
 MPICH = "mpiexec.mpich"
 MPICH_BY_SSH = f"{MPICH} -launcher ssh -launcher-exec /run/cluster/bin/ssh"
 STOCK = {"strategy": "ddp", "devices": 1, "num_nodes": 2}

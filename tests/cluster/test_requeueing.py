@@ -43,7 +43,7 @@ def when(condition):
     return f'until {condition}; do test -n "$(squeue --noheader)"; {RELEASE}; sleep 0.2; done'
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture(scope="session")
 def undisturbed(zygote, tmp_path_factory):
     return run_undisturbed(zygote, tmp_path_factory.mktemp("undisturbed"))
 

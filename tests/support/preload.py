@@ -1,11 +1,16 @@
-"""What the zygote and the fork server import once, so that the ranks that they fork need not."""
+"""What the zygote and the fork server import once, so that the ranks that they fork need not.
+
+Each rank still imports its own front end, since that registers strategies and notes torch's thread count.
+"""
 
 import gc
 
-import psutil  # noqa: F401
-import pytest  # noqa: F401
-import torch._dynamo  # noqa: F401
+import omegaconf  # noqa: F401
 
-import tests.support.model  # noqa: F401
+import tests.support.preload_libraries  # noqa: F401
 
-gc.freeze()  # Or each child would copy the whole heap to collect it.
+# isort: split
+import lightning_distinit.integrations.torch
+import lightning_distinit.integrations.trainer_strategy  # noqa: F401
+
+gc.freeze()

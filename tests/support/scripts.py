@@ -25,6 +25,6 @@ def _call(name, arguments):
 
 
 if __name__ == "__main__":
-    sys.path[0] = str(Path(__file__).resolve().parents[2])  # MPI passes no PYTHONPATH to other hosts.
+    sys.path[0] = str(Path(__file__).resolve().parents[2])  # Not every launcher passes on PYTHONPATH.
     # What the function returns lives until the interpreter exits, as a script's global variables do.
     result = _call(*sys.argv[1:])

@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 
 if __name__ == "__main__":
-    sys.path[0] = str(Path(__file__).resolve().parents[2])  # MPI passes no PYTHONPATH to other hosts.
+    sys.path[0] = str(Path(__file__).resolve().parents[2])  # Not every launcher passes on PYTHONPATH.
     from tests.support.model import fit
 
     fit(json.loads(sys.argv[2]) if sys.argv[2:] else None, sys.argv[1])

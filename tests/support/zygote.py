@@ -13,6 +13,7 @@ import sys
 import threading
 import time
 from contextlib import suppress
+from importlib import import_module
 from pathlib import Path
 
 
@@ -56,10 +57,10 @@ class _Child:
 
 
 class Zygote:
-    def __init__(self, environment):
+    def __init__(self, environment, preload="tests.support.preload"):
         self._environment = environment
         self._server = subprocess.Popen(
-            [sys.executable, __file__],
+            [sys.executable, __file__, preload],
             env=environment,
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
@@ -97,8 +98,7 @@ class Zygote:
 
 if __name__ == "__main__":
     del sys.path[0]
-    import tests.support.preload  # noqa: F401
-
+    import_module(sys.argv[1])
     request = _serve()
     os.setpgid(0, 0)
     signal.signal(signal.SIGINT, signal.default_int_handler)
