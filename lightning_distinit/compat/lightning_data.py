@@ -72,6 +72,11 @@ def load_as_in(trainer: Any, stage: str, epoch: float | None) -> None:
         setattr(loop, _RELOAD_EPOCHS[stage], epoch)
 
 
+def loaders_that_teardown_misses(trainer: Any) -> list[Any]:
+    """Lightning ends the workers of validation loaders only if it has begun to validate."""
+    return loaders_of(trainer, VALIDATION) if _loop_of(trainer, VALIDATION)._data_fetcher is None else []
+
+
 def is_fetching_ahead(trainer: Any) -> bool:
     """Lightning holds the next batch of a loader with no length, to know when the last one has come."""
     return bool(getattr(trainer.fit_loop._data_fetcher, "batches", None))

@@ -66,6 +66,7 @@ class Resumption:
             self._recording.stop_waiting()
             original()
             return
+        undo.callback(self._end_unused_workers)
         self._problems += record.problems
         own = self._unpack_own()
         has_all = all(self._gather("generators" in own))
@@ -146,6 +147,11 @@ class Resumption:
         for one, position in zip(self._recording.tracked(VALIDATION), saved, strict=False):
             if one.method is not Method.OWN_STATE:
                 seek(one, Position(**position), is_over=True, on_progress=self._on_progress)
+
+    def _end_unused_workers(self) -> None:
+        """If the garbage collector ended them, it could close descriptors twice, or do so in a fork."""
+        for loader in lightning_data.loaders_that_teardown_misses(self._trainer):
+            dataloader.drop_persistent_workers(loader)
 
     def _positions(self, tracked: list[TrackedLoader], batches: int, is_over: bool) -> list[Position]:
         saved = [Position(**one) for one in self._state.get(TRAINING, ())]

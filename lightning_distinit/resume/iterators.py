@@ -1,6 +1,7 @@
 """Iterators that count what they give, and can later be brought to the same place."""
 
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -103,12 +104,21 @@ class CountingSampler:
 
     def __init__(self, sampler: Any) -> None:
         self._sampler = sampler
-        self.starts_paused = self.is_idle = False
+        self._starts_paused = self._is_idle = False
         self.current = CountingIterator(iter(()), takes_fingerprints=True)
 
+    @contextmanager
+    def starting(self, *, paused: bool, idle: bool) -> Iterator[None]:
+        """Only for iterators made meanwhile. With persistent workers, the user's own loops use it too."""
+        self._starts_paused, self._is_idle = paused, idle
+        try:
+            yield
+        finally:
+            self._starts_paused = self._is_idle = False
+
     def __iter__(self) -> CountingIterator:
-        self.current = CountingIterator(iter(() if self.is_idle else self._sampler), takes_fingerprints=True)
-        self.current.is_paused = self.starts_paused
+        self.current = CountingIterator(iter(() if self._is_idle else self._sampler), takes_fingerprints=True)
+        self.current.is_paused = self._starts_paused
         return self.current
 
     def __len__(self) -> int:

@@ -1,7 +1,7 @@
 """Notes a loader's position in its epoch, while it iterates just as it would without us."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field
 from enum import Enum
 from operator import itemgetter
@@ -119,10 +119,10 @@ class TrackedLoader:
             self._prepare_workers(workers, batches)
             is_counted = idle or dataloader.is_plain(loader)
             self.sampler = CountingSampler(dataloader.index_sampler_of(loader)) if is_counted else None
-        if self.sampler is not None:
-            self.sampler.starts_paused, self.sampler.is_idle = paused, idle
+        with nullcontext() if self.sampler is None else self.sampler.starting(paused=paused, idle=idle):
+            items = dataloader.iterate(loader, self.sampler, self._workers)
         counting = CountingIterator(
-            dataloader.iterate(loader, self.sampler, self._workers),
+            items,
             takes_fingerprints=self.method is Method.REPLAY,
             keeps_last=self._keeps_last,
             shares_generators=self.method is Method.REPLAY and not self.num_workers,

@@ -197,8 +197,8 @@ def attempt(plan, history, folder, places=(), path=None, model=Model, callbacks=
 
 def train(plan, folder, places=(), **options):
     """Attempt after attempt, until the job has ended."""
-    history = History()
-    path, attempts = attempt(plan, history, folder, places, **options), 1
-    while path:
+    history, path, attempts = History(), None, 0
+    while path or not attempts:
         path, attempts = attempt(plan, history, folder, places, path, **options), attempts + 1
+        assert not multiprocessing.active_children(), "workers have outlived their fit"
     return history, attempts
