@@ -102,8 +102,9 @@ class CountingIterator:
 class CountingSampler:
     """Stands for a loader's sampler or batch sampler inside the loader's iterator."""
 
-    def __init__(self, sampler: Any) -> None:
-        self._sampler = sampler
+    def __init__(self, sampler: Any, after_pass: Callable[[int], None] | None = None) -> None:
+        """``after_pass`` learns how many items an iterator gave, when the next one is made."""
+        self._sampler, self._after_pass = sampler, after_pass
         self._starts_paused = self._is_idle = False
         self.current = CountingIterator(iter(()), takes_fingerprints=True)
 
@@ -117,6 +118,8 @@ class CountingSampler:
             self._starts_paused = self._is_idle = False
 
     def __iter__(self) -> CountingIterator:
+        if self._after_pass:
+            self._after_pass(self.current.progress.count)
         self.current = CountingIterator(iter(() if self._is_idle else self._sampler), takes_fingerprints=True)
         self.current.is_paused = self._starts_paused
         return self.current

@@ -79,6 +79,7 @@ class TrackedLoader:
         """What the next ``iter`` returns, in place of a new epoch."""
         self.may_be_at_end = False
         """Whether the loader's next iterator may only finish the epoch that its state came from."""
+        self._indices: CountingIterator | None = None  #: Of our epoch, whatever loop the user runs later.
         self._starts: dict[str, States] = {}
         self._workers: WorkerGenerators | None = None
         self._workers_at_start: list[States] | None = []
@@ -117,8 +118,10 @@ class TrackedLoader:
             self._keep_workers()
         else:
             self._prepare_workers(workers, batches)
-            is_counted = idle or dataloader.is_plain(loader)
-            self.sampler = CountingSampler(dataloader.index_sampler_of(loader)) if is_counted else None
+            self.sampler = None
+            if idle or dataloader.is_plain(loader):
+                after_pass = self._workers.begin_epoch if self._workers else None
+                self.sampler = CountingSampler(dataloader.index_sampler_of(loader), after_pass)
         with nullcontext() if self.sampler is None else self.sampler.starting(paused=paused, idle=idle):
             items = dataloader.iterate(loader, self.sampler, self._workers)
         counting = CountingIterator(
@@ -132,6 +135,7 @@ class TrackedLoader:
             self.sampler = None
             dataloader.use_own_sampler(loader)
         self._starts, self.progress = starts, counting.progress
+        self._indices = None if self.sampler is None else self.sampler.current
         return counting
 
     def position(self, *, is_over: bool, is_ahead: bool = False, unfinished: int = 0) -> Position:
@@ -174,9 +178,7 @@ class TrackedLoader:
             self._workers_at_start = None
         elif self.method is Method.REPLAY:
             self._workers_at_start = self._workers.latest()
-        elif self.sampler is not None:
-            self._workers.begin_epoch(self.sampler.current.progress.count)
-        elif dataloader.is_map_style(self.loader):
+        elif self.sampler is None and dataloader.is_map_style(self.loader):  # A sampler reports by itself.
             prefetched = self.loader.prefetch_factor * self.num_workers
             self._workers.begin_epoch(min(len(self), self.progress.count + prefetched))
 
@@ -187,8 +189,13 @@ class TrackedLoader:
             return None
         if self.method is Method.REPLAY:
             return self._workers.latest()
-        if dataloader.resumes_at_next_batch(self.loader):
+        if self.sampler is not None and self._indices and self.sampler.current is not self._indices:
+            # The user has looped over the loader since. Resuming can't repeat that, only go on after it.
+            states = self._workers.after(self.sampler.current.progress.count)
+            if states is not None and is_over and self._indices.progress.is_exhausted:
+                return states
+        elif dataloader.resumes_at_next_batch(self.loader):
             return self._workers.after(batches)
-        # Such a loader may go through earlier samples again, for which later generators would be wrong.
+        # The workers may go through earlier samples again, for which later generators would be wrong.
         latest = self._workers.latest()
         return None if latest is None or any(latest) else []
