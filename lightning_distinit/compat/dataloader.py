@@ -105,7 +105,10 @@ def start_prefetching(iterator: Any, first_worker: int) -> None:
 
 
 def has_persistent_workers(loader: Any) -> bool:
-    return getattr(loader, "_iterator", None) is not None
+    """torchdata keeps its iterator even if there are none."""
+    return (
+        bool(getattr(loader, "persistent_workers", False)) and getattr(loader, "_iterator", None) is not None
+    )
 
 
 def drop_persistent_workers(loader: Any) -> None:

@@ -3,7 +3,7 @@
 Each takes the name of one of Lightning's packages, and does nothing if the patched name has gone from it.
 """
 
-import inspect
+import sys
 from collections.abc import Callable
 from contextlib import ExitStack
 from importlib import import_module
@@ -25,8 +25,8 @@ def allow_batch_size_finder(undo: ExitStack, package: str, is_allowed: Callable[
     stock = vars(connector).get("is_distributed")
 
     def is_distributed(self: Any) -> bool:
-        frame = inspect.currentframe()
-        caller = frame.f_back.f_globals.get("__name__", "") if frame and frame.f_back else ""
+        # A variable for this frame would be a cycle, which keeps the callers' loaders and their workers.
+        caller = sys._getframe(1).f_globals.get("__name__", "")
         return not (caller.endswith(_BATCH_SIZE_FINDER) and is_allowed(self.strategy)) and stock.fget(self)
 
     if stock is not None:

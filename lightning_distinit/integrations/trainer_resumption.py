@@ -146,7 +146,9 @@ class Resumption:
         lightning_data.load_as_in(self._trainer, VALIDATION, self._state["validation_reload_epoch"])
         for one, position in zip(self._recording.tracked(VALIDATION), saved, strict=False):
             if one.method is not Method.OWN_STATE:
-                seek(one, Position(**position), is_over=True, on_progress=self._on_progress)
+                problems = seek(one, Position(**position), is_over=True, on_progress=self._on_progress)
+                if position["workers"] is None:  # Other changes to validation are the user's own choice.
+                    self._problems += problems
 
     def _end_unused_workers(self) -> None:
         """If the garbage collector ended them, it could close descriptors twice, or do so in a fork."""

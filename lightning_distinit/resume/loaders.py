@@ -50,6 +50,8 @@ class Position:
     """The batch that was fetched ahead of its step, if any. Its fingerprint, if it can be loaded again."""
     state: Any = None
     """From the loader's own ``state_dict``."""
+    was_restarted: bool = False
+    """Whether a loop of the user has since reset the iterator, which persistent workers share."""
 
 
 def method_for(loader: Any) -> Method:
@@ -163,7 +165,8 @@ class TrackedLoader:
             position.starts, position.generators_before = dict(self._starts), order.generators_before
             repeatable = (1, *order.generators_before) if order.generators_before else order.fingerprints
             position.fingerprints = {n: value for n, value in order.fingerprints.items() if n in repeatable}
-            position.workers = self._workers_at(batches, is_over) if self.num_workers else []
+            position.was_restarted = self.sampler is not None and self.sampler.current is not self._indices
+            position.workers = self._workers_at(position) if self.num_workers else []
         return position
 
     def _prepare_workers(self, restored: Sequence[States], batches: int) -> None:
@@ -182,20 +185,25 @@ class TrackedLoader:
             prefetched = self.loader.prefetch_factor * self.num_workers
             self._workers.begin_epoch(min(len(self), self.progress.count + prefetched))
 
-    def _workers_at(self, batches: int, is_over: bool) -> list[States] | None:
-        if self.method is Method.REPLAY and not is_over:
+    def _workers_at(self, position: Position) -> list[States] | None:
+        if self.method is Method.REPLAY and not position.is_over:
             return self._workers_at_start
         if self._workers is None:
-            return None
-        if self.method is Method.REPLAY:
-            return self._workers.latest()
-        if self.sampler is not None and self._indices and self.sampler.current is not self._indices:
-            # The user has looped over the loader since. Resuming can't repeat that, only go on after it.
-            states = self._workers.after(self.sampler.current.progress.count)
-            if states is not None and is_over and self._indices.progress.is_exhausted:
+            return None if self._starts or dataloader.has_persistent_workers(self.loader) else []
+        if position.was_restarted:
+            if (states := self._workers_after_users_loop(position)) is not None:
                 return states
+        elif self.method is Method.REPLAY:
+            return self._workers.latest()
         elif dataloader.resumes_at_next_batch(self.loader):
-            return self._workers.after(batches)
+            return self._workers.after(position.batches)
         # The workers may go through earlier samples again, for which later generators would be wrong.
         latest = self._workers.latest()
         return None if latest is None or any(latest) else []
+
+    def _workers_after_users_loop(self, position: Position) -> list[States] | None:
+        """Resuming can go on from these only if it will load nothing more of our own epoch."""
+        assert self._workers and self.sampler is not None and self._indices
+        own = self._indices.progress
+        is_complete = position.is_over and own.is_exhausted and own.count == position.batches
+        return self._workers.after(self.sampler.current.progress.count) if is_complete else None

@@ -59,6 +59,8 @@ def _without_what_has_changed(
         position = anew if is_over else replace(position, workers=[])
     elif position.workers is None:
         problems.append("the generators in a loader's workers could not be saved, so they may differ")
+    if position.was_restarted and not is_over:
+        problems.append(f"your code looped over a loader with persistent workers in mid-epoch{consequence}")
     if tracked.num_workers and not is_over and not getattr(tracked.loader, "in_order", True):
         problems.append(f"the loader has in_order=False{consequence}")
     return position, problems

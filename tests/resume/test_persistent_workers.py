@@ -1,15 +1,21 @@
 """Persistent workers serve Lightning's loops and the user's own alike, before and after a resume."""
 
+import gc
 import multiprocessing
 from functools import partial
 from itertools import islice
 
 import pytest
 from lightning.pytorch import Callback
+from lightning.pytorch.callbacks import LambdaCallback
 
 from tests.resume.loaders import LOADERS, WORKERS
 from tests.resume.project import History, Model, Plan, attempt, train
 from tests.support.forked import bare_ranks, succeed, values
+from tests.support.model import make_trainer
+
+TRAINING, VALIDATION = "train_dataloader", "val_dataloaders"
+AFTER_VALIDATION = "on_validation_epoch_end"
 
 
 class ValidatesOnItsKindOfLoader(Model):
@@ -43,40 +49,104 @@ def test_the_loaders_give_all_their_batches_and_the_workers_end_with_the_fit(loa
     assert (resumed, workers) == (whole, 0)
 
 
-class ReadsAfterEachValidation(Callback):
-    def __init__(self, name, batches):
-        self.name, self.batches = name, batches
+class ValidatesWithTorchdata(Model):
+    def val_dataloader(self):
+        return LOADERS["torchdata"]()
 
-    def on_validation_epoch_end(self, trainer, _):
+
+def resume_and_read_a_loader_without_workers():
+    plan = Plan(trainer={"max_steps": 8})
+    run = partial(attempt, plan, History(), "cut", model=ValidatesWithTorchdata)
+    return run(path=run({("step", 7)}), callbacks=[reader("on_train_end", VALIDATION, 1)])
+
+
+def test_torchdata_keeps_an_iterator_even_without_workers():
+    assert values(resume_and_read_a_loader_without_workers, bare_ranks(1)) == [None]
+
+
+def count_workers_with_reloading(arguments):
+    gc.disable()
+    multiprocessing.set_start_method("fork", force=True)
+    counts = []
+    count = LambdaCallback(
+        on_train_epoch_start=lambda *_: counts.append(len(multiprocessing.active_children()))
+    )
+    trainer = make_trainer(
+        max_epochs=3, limit_val_batches=1.0, reload_dataloaders_every_n_epochs=1, callbacks=count, **arguments
+    )
+    trainer.fit(Model(Plan(workers="persistent"), History()))
+    return [*counts, len(multiprocessing.active_children())]
+
+
+def test_the_workers_of_a_replaced_loader_end_as_soon_as_with_stock():
+    ours, stock = (
+        values(count_workers_with_reloading, bare_ranks(1), arguments)[0]
+        for arguments in ({}, {"strategy": "ddp", "plugin": False})
+    )
+    assert ours == stock and stock[-1] == 0
+
+
+def reader(hook, name, batches=None):
+    def read(trainer, _):
         if not trainer.sanity_checking:
-            list(islice(getattr(trainer, self.name), self.batches))
+            list(islice(getattr(trainer, name), batches))
+
+    return LambdaCallback(**{hook: read})
 
 
-def resume_a_job_that_reads(name, batches, place, trainer):
-    plan = Plan(workers="persistent", trainer=trainer)
-    options = {"callbacks": [ReadsAfterEachValidation(name, batches)]}
+def resume_a_job_that_reads(reading, place, loader="shuffled", trainer=None):
+    plan = Plan(loader, "persistent", trainer=trainer or {})
+    options = {"callbacks": [reader(*reading)]}
     return train(plan, "whole", **options)[0], train(plan, "cut", {place}, **options)[0]
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("name", "batches", "place"),
+    ("reading", "place"),
     [
-        ("train_dataloader", 1, ("step", 9)),
-        ("train_dataloader", None, ("step", 9)),
-        ("train_dataloader", None, ("save", 5)),
-        ("val_dataloaders", None, ("step", 9)),
+        ((AFTER_VALIDATION, TRAINING, 1), ("step", 9)),
+        ((AFTER_VALIDATION, TRAINING), ("step", 9)),
+        ((AFTER_VALIDATION, TRAINING), ("save", 5)),
+        ((AFTER_VALIDATION, VALIDATION), ("step", 9)),
     ],
+    ids=["one batch", "all batches", "saved between epochs", "validation"],
 )
-def test_the_batches_that_workers_made_for_a_callback_count_too(name, batches, place):
-    (outcome,) = succeed(resume_a_job_that_reads, bare_ranks(1), name, batches, place, {})
+def test_the_batches_that_workers_made_for_a_callback_count_too(reading, place):
+    (outcome,) = succeed(resume_a_job_that_reads, bare_ranks(1), reading, place)
     whole, cut = outcome.value
     assert "not exactly" not in outcome.output
     assert (cut.batches, cut.rows) == (whole.batches, whole.rows)
 
 
+LOST = "the generators in a loader's workers could not be saved"
+NOT_EXACT = {
+    "short epochs": (LOST, (AFTER_VALIDATION, TRAINING), ("save", 3), "shuffled", {"limit_train_batches": 4}),
+    "a stream": (LOST, (AFTER_VALIDATION, TRAINING, 1), ("save", 5), "stream"),
+    "short validations": (
+        LOST,
+        (AFTER_VALIDATION, VALIDATION),
+        ("step", 9),
+        "shuffled",
+        {"limit_val_batches": 1},
+    ),
+    "the callback starts the workers": (
+        LOST,
+        ("on_train_start", VALIDATION),
+        ("step", 9),
+        "shuffled",
+        {"num_sanity_val_steps": 0},
+    ),
+    "during the epoch": (
+        "this epoch may repeat or miss samples",
+        ("on_train_start", TRAINING, 1),
+        ("step", 3),
+    ),
+}
+
+
 @pytest.mark.slow
-def test_a_callbacks_loop_after_a_shortened_epoch_gets_a_warning():
-    arguments = "train_dataloader", None, ("save", 1), {"limit_train_batches": 1}
+@pytest.mark.parametrize("case", NOT_EXACT.values(), ids=NOT_EXACT)
+def test_a_loop_that_resuming_cannot_follow_gets_a_warning(case):
+    reason, *arguments = case
     (outcome,) = succeed(resume_a_job_that_reads, bare_ranks(1), *arguments)
-    assert "the generators in a loader's workers could not be saved" in outcome.output
+    assert outcome.output.count(reason) == 1
