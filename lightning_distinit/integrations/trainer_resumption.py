@@ -23,7 +23,7 @@ from lightning_distinit.integrations.trainer_recording import Recording
 from lightning_distinit.resume import rank_states, weights
 from lightning_distinit.resume.generators import global_generators, set_device_state, set_states
 from lightning_distinit.resume.loaders import Method, Position, TrackedLoader, method_for
-from lightning_distinit.resume.seeking import MAY_REPEAT, seek
+from lightning_distinit.resume.seeking import LOST_GENERATORS, MAY_REPEAT, seek
 
 _log = logging.getLogger("lightning_distinit")
 
@@ -144,11 +144,15 @@ class Resumption:
             lightning_data.forget_loaders(self._trainer, VALIDATION)
             return
         lightning_data.load_as_in(self._trainer, VALIDATION, self._state["validation_reload_epoch"])
-        for one, position in zip(self._recording.tracked(VALIDATION), saved, strict=False):
-            if one.method is not Method.OWN_STATE:
-                problems = seek(one, Position(**position), is_over=True, on_progress=self._on_progress)
-                if position["workers"] is None:  # Other changes to validation are the user's own choice.
-                    self._problems += problems
+        training = {id(one) for one in lightning_data.loaders_of(self._trainer, TRAINING)}
+        for one, fields in zip(self._recording.tracked(VALIDATION), saved, strict=False):
+            position, has_state = Position(**fields), one.method is Method.OWN_STATE
+            if not has_state:
+                seek(one, position, is_over=True, on_progress=self._on_progress)
+            is_restored = not has_state and dataloader.is_plain(one.loader)
+            is_lost = position.workers is None or (any(position.workers) and not is_restored)
+            if is_lost and id(one.loader) not in training:  # Or its position in training has the workers.
+                self._problems.append(LOST_GENERATORS)
 
     def _end_unused_workers(self) -> None:
         """If the garbage collector ended them, it could close descriptors twice, or do so in a fork."""

@@ -16,6 +16,7 @@ _log = logging.getLogger("lightning_distinit")
 _SECONDS_TO_FIRST_REPORT, _SECONDS_BETWEEN_REPORTS = 5.0, 30.0
 
 MAY_REPEAT = "this epoch may repeat or miss samples"
+LOST_GENERATORS = "the generators in a loader's workers could not be saved, so they may differ"
 
 
 def seek(
@@ -58,7 +59,7 @@ def _without_what_has_changed(
         problems.append(f"num_workers was {position.num_workers}, so random numbers in the data will differ")
         position = anew if is_over else replace(position, workers=[])
     elif position.workers is None:
-        problems.append("the generators in a loader's workers could not be saved, so they may differ")
+        problems.append(LOST_GENERATORS)
     if position.was_restarted and not is_over:
         problems.append(f"your code looped over a loader with persistent workers in mid-epoch{consequence}")
     if tracked.num_workers and not is_over and not getattr(tracked.loader, "in_order", True):

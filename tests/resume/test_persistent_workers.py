@@ -6,10 +6,13 @@ from functools import partial
 from itertools import islice
 
 import pytest
+import torch
 from lightning.pytorch import Callback
 from lightning.pytorch.callbacks import LambdaCallback
+from torch.utils.data import DataLoader
+from torchdata.stateful_dataloader import StatefulDataLoader
 
-from tests.resume.loaders import LOADERS, WORKERS
+from tests.resume.loaders import LOADERS, WORKERS, Augmented
 from tests.resume.project import History, Model, Plan, attempt, train
 from tests.support.forked import bare_ranks, succeed, values
 from tests.support.model import make_trainer
@@ -150,3 +153,34 @@ def test_a_loop_that_resuming_cannot_follow_gets_a_warning(case):
     reason, *arguments = case
     (outcome,) = succeed(resume_a_job_that_reads, bare_ranks(1), *arguments)
     assert outcome.output.count(reason) == 1
+
+
+def resume_with_validation_loader(kind, is_random, is_shared):
+    class Own(Model):
+        def setup(self, stage):
+            data = Augmented() if is_random else torch.eye(4).repeat(3, 1)
+            self.loader = kind(data, 2, **WORKERS["persistent"])
+
+        def train_dataloader(self):
+            return self.loader if is_shared else super().train_dataloader()
+
+        def val_dataloader(self):
+            return self.loader
+
+    plan = Plan(trainer={"max_epochs": 2, "use_distributed_sampler": False, "num_sanity_val_steps": 0})
+    return train(plan, "whole", model=Own)[0].rows == train(plan, "cut", {("step", 9)}, model=Own)[0].rows
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("kind", "is_random", "is_shared", "is_exact"),
+    [
+        (StatefulDataLoader, True, False, False),
+        (StatefulDataLoader, False, False, True),
+        (DataLoader, True, True, True),
+    ],
+    ids=["torchdata", "torchdata without random transforms", "the training loader"],
+)
+def test_a_validation_loader_gets_a_warning_only_if_its_results_differ(kind, is_random, is_shared, is_exact):
+    (outcome,) = succeed(resume_with_validation_loader, bare_ranks(1), kind, is_random, is_shared)
+    assert (outcome.value, LOST not in outcome.output) == (is_exact, is_exact)
